@@ -208,7 +208,7 @@ def test_a_session_whose_slot_went_to_another_is_refused_once(tiny, platform):
 
 def test_preempted_turns_of_a_recurrent_model(tiny, platform):
     model = tiny("qwen3_5_text")
-    engine, prompts = start(model, platform, mtp={"steps": 2, "maxSteps": 2}), random_prompts([40, 27, 33])
+    engine, prompts = start(model, platform, mtp={"steps": 2, "maxSteps": 2}), random_prompts([40, 27, 33], seed=1)
     pages, answers = engine.scheduler.pages, defaultdict(Answer)
     pages.take(pages.total - 11)
     ids = [

@@ -22,4 +22,6 @@ def assert_greedy(folder, prompts, answers, count):
     """Each answer has `count` tokens, and each of them is the oracle's first choice."""
     for prompt, tokens in zip(prompts, answers, strict=True):
         assert len(tokens) == count
-        assert tokens == oracle_logits(folder, prompt, tokens).argmax(-1).tolist()
+        logits = oracle_logits(folder, prompt, tokens)
+        gap = float((logits.amax(-1) - logits[range(count), tokens]).max())
+        assert tokens == logits.argmax(-1).tolist(), f"a token is {gap:.1e} below the best; under 1e-5 that is a tie"
