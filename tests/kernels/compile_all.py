@@ -19,6 +19,7 @@ from fusegraph.kernels.experts import Shared
 from fusegraph.kernels.ops import triton_ops
 from fusegraph.kernels.products_triton import multiply
 from fusegraph.kernels.rope import HeadNorms
+from fusegraph.kernels.rounds import RowTable
 from fusegraph.kernels.selection import SearchTable
 from fusegraph.kernels.tables import SamplingTable
 from fusegraph.kernels.tuning import Attending, AttentionTile, Tile, Tuning
@@ -98,6 +99,10 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
     ops.best_continuations(
         logits, ints(2), torch.zeros(2, 2), ints(2, 2), SearchTable(ints(3, 16), ints(3, 2, 8), {}), 4
     )
+    rows = RowTable(ints(2, 64), ints(2, 4), *ints(4, 4), ints(2, 33), ints(2, vocab))
+    ops.read_window(rows, ops.locate(rows, ints(2)), 4)
+    for active in (ints(2), ints(2).bool()):
+        ops.commit(rows, ints(2), ints(2, 4), active, ints(2, 9))
     ops.draft_ngrams(ints(2, 64), ints(2), ints(2), ints(2), 3)
 
 

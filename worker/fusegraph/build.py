@@ -168,7 +168,7 @@ class _Assembly:
         head = model.head if model.head is target.head else model.head[: blueprint.target.vocab_size]
         chain = Chain(rows, head, pick, pool.first_scratch_slot)
         if isinstance(model, DenseModel):
-            return ModelDrafter(model, pool.layers, chain)
+            return ModelDrafter(model, pool.layers, chain, ops)
         assert isinstance(blueprint.draft, EagleConfig)
         return EagleDrafter(model, pool.layers, chain, blueprint.draft.taps_for(blueprint.target))
 

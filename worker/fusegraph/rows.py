@@ -7,9 +7,8 @@ import torch
 from fusegraph.arena import Fields, make_arena
 from fusegraph.kernels import tables
 from fusegraph.kernels.logprobs import REPORT_COLUMNS
+from fusegraph.kernels.rounds import RESULT_TOKENS, RowTable
 from fusegraph.plan import MAX_PREFILL_ROWS, NOT_DRAFTED, pages_for
-
-RESULT_COUNT, RESULT_DRAFTED, RESULT_TOKENS = range(3)  # the first columns of a result
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,3 +89,8 @@ class Rows:
         self.length[0] = 1
         self.drafted[0] = NOT_DRAFTED
         self.sampling.settings[0, tables.LOGPROBS] = -1
+
+    @property
+    def table(self) -> RowTable:
+        fields = self.tokens, self.page_table, self.length, self.limit, self.live, self.drafted, self.stop_ids
+        return RowTable(*fields, self.sampling.marks)

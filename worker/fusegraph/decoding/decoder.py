@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fusegraph.arena import tensors_of
 from fusegraph.batch import Batch
-from fusegraph.decoding.commit import commit, reveal_drafts
-from fusegraph.decoding.inputs import Cursor, chunk_batch, window_batch
+from fusegraph.decoding.inputs import chunk_batch, window_batch
+from fusegraph.decoding.reveal import reveal_drafts
 from fusegraph.decoding.shapes import Prefill, Round
 from fusegraph.graphs.outputs import LogitsBuffers
 from fusegraph.kernels.ops import Ops
+from fusegraph.kernels.rounds import Cursor
 from fusegraph.models.dense import DenseModel
 from fusegraph.rows import Rows
 from fusegraph.state import named
@@ -95,20 +96,20 @@ class Decoder:
         logits = self.logits.project(shape, last, self.model.head)
         yield
         chosen = self._choose(logits, ids, context - 1, rows.chunk_logprobs)
-        commit(rows, ids, chosen[:, None], context == rows.length[ids], rows.chunk_results)
+        self.ops.commit(rows.table, ids, chosen[:, None], context == rows.length[ids], rows.chunk_results)
         yield from self.drafter.prefill(Prefilled(batch, token_rows, features))
 
     def round(self, shape: Round, guided: bool) -> Iterator[None]:
         """With `guided`, the results also show the new drafts of the rows that follow a grammar."""
         rows = self.rows
-        cursor = Cursor.at(rows, rows.round_rows[: shape.rows])
-        batch = window_batch(rows, cursor, shape.steps + 1)
+        cursor = self.ops.locate(rows.table, rows.round_rows[: shape.rows])
+        batch = window_batch(rows, self.ops, cursor, shape.steps + 1)
         project = partial(self.logits.project, shape)
         hidden, features = self.model(batch, self.state, self.drafter.taps)
         logits = project(hidden, self.model.head)
         yield
         chosen = self._choose(logits, cursor.ids, batch.view.positions, rows.round_logprobs)
-        count = commit(rows, cursor.ids, chosen.view(shape.rows, -1), cursor.end > 0, rows.round_results)
+        count = self.ops.commit(rows.table, cursor.ids, chosen.view(shape.rows, -1), cursor.end, rows.round_results)
         yield from self.drafter.propose(Verified(shape.steps, cursor, batch, features, chosen, count, project))
         if guided and shape.steps:
             reveal_drafts(rows, cursor.ids, shape.steps)

@@ -1,23 +1,18 @@
 """Deriving a batch from the rows, on the device."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from fusegraph.batch import Batch
 from fusegraph.decoding.shapes import Prefill
 from fusegraph.kernels.attention import KvView
-from fusegraph.plan import PAGE_TOKENS
+from fusegraph.kernels.ops import Ops
+from fusegraph.kernels.rounds import Cursor, slots_of
 from fusegraph.rows import Rows
 
 
 def counting(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
-
-
-def _slots(rows: Rows, ids: Tensor, positions: Tensor) -> Tensor:
-    return rows.page_table[ids, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def chunk_batch(rows: Rows, shape: Prefill) -> tuple[Batch, Tensor]:
@@ -30,26 +25,10 @@ def chunk_batch(rows: Rows, shape: Prefill) -> tuple[Batch, Tensor]:
     token_rows = ids[chunk] * real
     positions = (firsts[chunk] + token - starts[chunk]) * real
     view = KvView(rows.page_table, ids, firsts + starts.diff(), positions, starts=starts)
-    return Batch(rows.tokens[token_rows, positions], _slots(rows, token_rows, positions), view), token_rows
+    return Batch(rows.tokens[token_rows, positions], slots_of(rows.table, token_rows, positions), view), token_rows
 
 
-@dataclass(frozen=True, slots=True)
-class Cursor:
-    """Where some rows stood when a round began."""
-
-    ids: Tensor  # [rows]
-    last: Tensor  # [rows]: the position of the last committed token
-    end: Tensor  # [rows]: from this position on no state is read or written; 0 for a row that is not live
-
-    @classmethod
-    def at(cls, rows: Rows, ids: Tensor) -> "Cursor":
-        return cls(ids, rows.length.index_select(0, ids) - 1, (rows.limit * rows.live).index_select(0, ids))
-
-
-def window_batch(rows: Rows, cursor: Cursor, width: int) -> Batch:
+def window_batch(rows: Rows, ops: Ops, cursor: Cursor, width: int) -> Batch:
     """`width` tokens of each row, from the cursor on."""
-    ids = cursor.ids[:, None]
-    positions = cursor.last[:, None] + counting(width, ids)
-    slots = _slots(rows, ids, positions) * (positions < cursor.end[:, None])
-    view = KvView(rows.page_table, cursor.ids, torch.minimum(cursor.last + width, cursor.end), positions.flatten())
-    return Batch(rows.tokens[ids, positions].flatten(), slots.flatten(), view)
+    window = ops.read_window(rows.table, cursor, width)
+    return Batch(window.token_ids, window.slots, KvView(rows.page_table, cursor.ids, window.context, window.positions))

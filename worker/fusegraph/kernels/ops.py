@@ -20,11 +20,13 @@ from fusegraph.kernels import (
     norm,
     products,
     rope,
+    rounds,
     sampling,
     selection,
 )
 from fusegraph.kernels.delta_beams import Updates
 from fusegraph.kernels.delta_spans import Tails
+from fusegraph.kernels.rounds import Cursor, RowTable
 from fusegraph.kernels.tables import SamplingTable
 
 
@@ -45,6 +47,9 @@ class Ops:
     delta_rule: Callable[[Tensor, delta.Gates, delta.Memory, attention.KvView], Tensor]
     delta_beams: Callable[[Tensor, delta.Gates, Tensor, Updates, attention.KvView, Tails], Tensor]
     gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    locate: Callable[[RowTable, Tensor], Cursor]
+    read_window: Callable[[RowTable, Cursor, int], rounds.Window]
+    commit: Callable[[RowTable, Tensor, Tensor, Tensor, Tensor], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, SamplingTable], Tensor]
     argmax: Callable[[Tensor], Tensor]
     draw: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor], Tensor]
@@ -72,6 +77,9 @@ REFERENCE = Ops(
     delta_rule=delta.delta_rule,
     delta_beams=delta_beams.delta_beams,
     gated_norm=delta_norm.gated_norm,
+    locate=rounds.locate,
+    read_window=rounds.read_window,
+    commit=rounds.commit,
     sample=sampling.sample,
     argmax=sampling.argmax,
     draw=sampling.draw,

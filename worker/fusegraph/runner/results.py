@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fusegraph.kernels import selection
 from fusegraph.kernels.logprobs import CHOSEN, TOP_IDS, TOP_VALUES
+from fusegraph.kernels.rounds import RESULT_COUNT, RESULT_DRAFTED, RESULT_TOKENS
 from fusegraph.plan import MAX_PREFILL_ROWS, Candidates, StepPlan, StepResult
 from fusegraph.protocol import Logprobs
-from fusegraph.rows import RESULT_COUNT, RESULT_DRAFTED, RESULT_TOKENS
 
 
 class Moment:
