@@ -1,6 +1,7 @@
 """The host's changes to an arena, staged and sent as one copy and one scatter."""
 
 import struct
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,13 +26,12 @@ class Staging:
 
     def __init__(self, arena: Tensor) -> None:
         self._arena = arena
-        self._places: list[int] = []
-        self._values: list[int] = []
+        self._places, self._values = array("q"), array("q")
 
     def put(self, field: Tensor, values: Sequence[int], row: int = 0, column: int = 0) -> None:
         first = int(field.storage_offset()) + row * field.stride(0) + column
-        self._places.extend(range(first, first + len(values)))
-        self._values.extend(values)
+        self._places.frombytes(np.arange(first, first + len(values), dtype=np.int64).tobytes())
+        self._values.fromlist(list(values))
 
     def scatter(self, vector: Tensor, places: Iterable[int], values: Iterable[int]) -> None:
         first = int(vector.storage_offset())
@@ -45,9 +45,9 @@ class Staging:
 
     def flush(self) -> None:
         if self._places:
-            staged = self.upload(np.array([self._places, self._values], dtype=np.int64))
+            staged = self.upload(np.frombuffer(self._places + self._values, dtype=np.int64).reshape(2, -1))
             self._arena[staged[0]] = staged[1].int()
-            self._places, self._values = [], []
+            self._places, self._values = array("q"), array("q")
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         staged = torch.from_numpy(array)

@@ -31,9 +31,9 @@ class Reuse:
         self._unpublished: list[tuple[Saved, bytes]] = []
 
     def find(self, sequence: Sequence) -> Start:
-        keys = list(sequence.keys(0, (len(sequence.tokens) - 1) // PAGE_TOKENS))  # the last token must give logits
-        pages, saved = self._pages.find(keys), None
-        shared = len(pages) * PAGE_TOKENS
+        usable = (len(sequence.tokens) - 1) // PAGE_TOKENS  # the last token must give logits
+        pages, saved = self._pages.find(sequence.keys(0, usable)), None
+        keys, shared = list(sequence.keys(0, len(pages))), len(pages) * PAGE_TOKENS
         while self._recurrent and pages and (saved := self._states.find(keys[len(pages) - 1])) is None:
             pages.pop()
         if (session := sequence.session) is not None and (resident := session.resident) is not None:

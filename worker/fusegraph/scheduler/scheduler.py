@@ -67,6 +67,7 @@ class Scheduler:
         self._in_flight: deque[_Step] = deque()
         self._reserved: dict[int, tuple[int, list[int]]] = {}  # the row and pages that a hand-off may write to
         self._arrived: list[tuple[Sequence, int]] = []  # with their drafts; the device has yet to hear of them
+        self._unhashed: list[tuple[Sequence, int]] = []  # the last plan's chunks and their ends, yet to be published
 
     @property
     def running(self) -> int:
@@ -129,6 +130,7 @@ class Scheduler:
 
     def plan(self, steps: int) -> StepPlan | None:
         """The next step, or None if nothing can run until one in flight has retired."""
+        self._publish_chunks()
         plan = StepPlan(steps=steps)
         entering = self._plan_arrivals(plan)
         rounds, starved = self._plan_rounds(plan)
@@ -146,6 +148,7 @@ class Scheduler:
 
     def retire(self, result: StepResult) -> list[Output]:
         """Take in the result of the oldest step in flight."""
+        self._publish_chunks()
         outputs, step = [], self._in_flight.popleft()
         for sequence in step.entering:
             sequence.steps_in_flight -= 1
@@ -231,8 +234,7 @@ class Scheduler:
                 self._reuse.save(sequence, plan)
             sequence.unscheduled -= count
             budget -= count
-            # Already now: the device runs steps in order, and in each layer stores all keys before it reads any.
-            self._publish(sequence, start + count)
+            self._unhashed.append((sequence, start + count))
             yields = int(sequence.unscheduled == 0)
             if yields and sequence.held:
                 plan.held.append(Held(sequence.id, sequence.row, sequence.cached_tokens or 0))
@@ -243,6 +245,9 @@ class Scheduler:
         if not (self._waiting and self._free_rows):
             return None
         sequence = self._waiting[0]
+        for other, end in self._unhashed:
+            if other.tokens[:PAGE_TOKENS] == sequence.tokens[:PAGE_TOKENS]:
+                self._publish(other, end)  # they can share this step: each layer stores all keys before it reads any
         try:
             start = self._reuse.find(sequence)
         except StaleState as error:
@@ -286,6 +291,12 @@ class Scheduler:
             if short > self.sessions.held_pages or not self.sessions.evict(spare=sequence.session):
                 return False
         return True
+
+    def _publish_chunks(self) -> None:
+        """Hashing a long prompt takes milliseconds, so it waits until the device is at work on it. Later steps may use
+        the pages at once, since steps run in order."""
+        while self._unhashed:
+            self._publish(*self._unhashed.pop(0))
 
     def _publish(self, sequence: Sequence, computed: int) -> None:
         full = min(computed, len(sequence.tokens) - self._lookahead) // PAGE_TOKENS
