@@ -108,7 +108,7 @@ class _Run:
 
     def _measure(self, scenario: Scenario, target: LocalTarget, folder: Path) -> dict[str, Any]:
         repeats = self._options.repeats or DEFAULT_REPEATS
-        if scenario.name == "long-context":
+        if scenario.reports_kv_rate:
             return _with_kv_rate(measure(scenario, target, repeats, ShortContext(target, _SHORT_CONTEXT)), target)
         baseline = self._baseline(folder) if self._options.baseline and scenario.has_baseline else None
         return measure(scenario, target, repeats, baseline, target.speculation)

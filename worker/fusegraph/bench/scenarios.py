@@ -77,6 +77,7 @@ class Scenario:
     figure: Callable[[Sequence[Trace]], float]
     lengths: Sequence[tuple[int, int]]  # tokens in and out, for each request
     has_baseline: bool = False
+    reports_kv_rate: bool = False  # in process, against a step after a short context
     needs_speculation: bool = False
     only_by_name: bool = False
 
@@ -96,7 +97,7 @@ class Scenario:
 
 
 def catalogue(input_tokens: int, output_tokens: int) -> dict[str, Scenario]:
-    one = [(input_tokens, output_tokens)]
+    one, long = [(input_tokens, output_tokens)], [(LONG_CONTEXT, output_tokens)]
     draw = random.Random(0).randint
     mixed = [(draw(100, 1024), draw(100, 1024)) for _ in range(_MIXED_REQUESTS)]
     scenarios = [
@@ -105,7 +106,7 @@ def catalogue(input_tokens: int, output_tokens: int) -> dict[str, Scenario]:
         Scenario("first-token-512", "ms", first_token_ms, [(512, 1)]),
         Scenario("first-token-4096", "ms", first_token_ms, [(4096, 1)]),
         Scenario("first-token", "ms", first_token_ms, one, only_by_name=True),
-        Scenario("long-context", "ms/token", ms_per_token, [(LONG_CONTEXT, output_tokens)], only_by_name=True),
+        Scenario("long-context", "ms/token", ms_per_token, long, reports_kv_rate=True, only_by_name=True),
         Scenario("mixed", "tokens/s", tokens_per_second, mixed),
         Scenario("round", "ms/round", ms_per_round, one, has_baseline=True, needs_speculation=True),
         Scenario("round-32", "ms/round", ms_per_round, one * 32, needs_speculation=True),
