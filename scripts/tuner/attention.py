@@ -22,13 +22,10 @@ BEAM_DEPTH = 2
 # Those whose inner loop spills no registers on sm_90 with heads of 128.
 LARGE = [
     AttentionTile(64, 64, 4, 2, 2),
-    AttentionTile(64, 64, 4, 2, 2, staggered=True),
     AttentionTile(64, 32, 4, 3, 3, registers=168),
     AttentionTile(128, 32, 4, 3, 2),
     AttentionTile(128, 32, 8, 3, 2, registers=128),
     AttentionTile(128, 64, 8, 3, 1),
-    AttentionTile(128, 64, 8, 3, 1, staggered=True),
-    AttentionTile(128, 64, 8, 4, 1, staggered=True),
     AttentionTile(128, 128, 8, 3, 1),
 ]
 SMALL = [

@@ -124,8 +124,8 @@ def main():
     triton.runtime.driver.set_active(NoDriver())
     JITFunction.run = compile_only
     hopper = int(sys.argv[1]) >= 90
-    staggered = {Attending("prefill", 128, 1): AttentionTile(128, 64, 8, 3, 1, True)} if hopper else {}
-    tuning.of_device = lambda device: Tuning(hopper, {}, staggered)
+    tiles = {Attending("prefill", 128, 1): AttentionTile(128, 128, 8, 3, 1)} if hopper else {}
+    tuning.of_device = lambda device: Tuning(hopper, {}, tiles)
     launch_all(getattr(torch, sys.argv[2]), *map(int, sys.argv[3:]))
     print(json.dumps(compiled))
 

@@ -106,7 +106,7 @@ def test_beams_see_the_prompt_and_their_ancestors(target, heads, kv_heads, dim, 
     check(target, tokens, heads, pool, KvView(*pages, positions, branches=branches))
 
 
-@pytest.mark.parametrize("tile", [AttentionTile(64, 32, 4, 3, 4, True, 168), AttentionTile(32, 128, 4, 2, 1)], ids=str)
+@pytest.mark.parametrize("tile", [AttentionTile(64, 32, 4, 3, 4, 168), AttentionTile(32, 128, 4, 2, 1)], ids=str)
 def test_a_measured_tile_is_used_for_16_bit_types(target, monkeypatch, tile):
     measured = {Attending(kind, 24, 1): tile for kind in ("prefill", "beams", "decode")}
     monkeypatch.setattr(tuning, "of_device", lambda device: Tuning(False, {}, measured))

@@ -10,7 +10,7 @@ from fusegraph.kernels.tuning import Attending, AttentionTile, Product, Tile, Tu
 from tests.server.serving import write_shape
 
 ONE_ROW, FEW_ROWS = Tile(2, 128, 4, 1), Tile(32, 64, 4, 3)
-SMALL, LARGE = AttentionTile(64, 64, 4, 2, 2), AttentionTile(128, 64, 8, 3, 1, True, 232)
+SMALL, LARGE = AttentionTile(64, 64, 4, 2, 2), AttentionTile(128, 64, 8, 3, 1, 232)
 
 
 def test_a_product_gets_the_tile_of_the_nearest_matrix_at_the_next_number_of_rows():

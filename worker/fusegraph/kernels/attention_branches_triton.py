@@ -38,7 +38,6 @@ def _branching(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MERGED: tl.constexpr,
-    STAGGERED: tl.constexpr,
 ) -> None:
     split, splits = tl.program_id(1), tl.num_programs(1)
     sequence, kv_head = tl.program_id(2) // KV_HEADS, tl.program_id(2) % KV_HEADS
@@ -76,9 +75,8 @@ def _branching(
     whole = tl.maximum(end // BLOCK_N * BLOCK_N, begin)
     last = tl.zeros_like(pair) + context  # every beam comes after the whole prompt
     total, peak, mass = scan(
-        total, peak, mass, query, last, keys, pages, begin, whole,
-        SCALE, KV_HEADS, DIM, BLOCK_D, BLOCK_N, False, STAGGERED,
-    )  # fmt: skip
+        total, peak, mass, query, last, keys, pages, begin, whole, SCALE, KV_HEADS, DIM, BLOCK_D, BLOCK_N, False
+    )
     total, peak, mass = scan(
         total, peak, mass, query, last, keys, pages, whole, end, SCALE, KV_HEADS, DIM, BLOCK_D, BLOCK_N, True
     )
@@ -108,7 +106,6 @@ def attend_branches(query: Tensor, pool: Tensor, view: KvView, out: Tensor, shap
         **shape,
         **tile_options(tile),
         MERGED=splits > 1,
-        STAGGERED=tile.staggered,
     )
     if part_scores is not None:
         merge(query, pool, parts, part_scores, None, out, shape)

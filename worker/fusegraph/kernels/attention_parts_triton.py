@@ -62,46 +62,28 @@ def scan(
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
-    STAGGERED: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold positions `begin`, which starts a page, to `end` into a running softmax. Unless MASKED, they are whole
     blocks that all see.
 
     Each turn reads the pages of the next. Were they read in their own turn, Triton would spend half of the pipeline's
     stages on them, and keep that many fewer blocks in flight.
-
-    If STAGGERED, a block's values are mixed in one turn late, so that Hopper's tensor cores do that during the next
-    block's softmax. It takes a block of weights more in registers.
     """
-    tl.static_assert(not (MASKED and STAGGERED))
     SLOT: tl.constexpr = 2 * KV_HEADS * DIM
     dims, offsets = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_N)
     page_keys = keys + (offsets % PAGE)[:, None] * SLOT + dims
     page_values = page_keys + KV_HEADS * DIM
     page = _pages(pages, begin, end, BLOCK_N)
-    if STAGGERED:
-        weight, fade = tl.zeros([query.shape[0], BLOCK_N], tl.float32), tl.full(peak.shape, 1.0, tl.float32)
-        earlier = page
-        for first in range(begin, end, BLOCK_N):
-            key, value = _block(page_keys, page, dims < DIM, SLOT), _block(page_values, earlier, dims < DIM, SLOT)
-            # Read again and not copied: a value carried over two turns keeps Triton from pipelining the loop.
-            earlier, page = _pages(pages, first, end, BLOCK_N), _pages(pages, first + BLOCK_N, end, BLOCK_N)
-            score = tl.dot(query, tl.trans(key), input_precision="ieee")
-            total = _mix(total, weight, fade, value)
-            weight, fade, peak, mass = _weigh(score, peak, mass, SCALE)
-        inside = (begin + offsets < end)[:, None] & (dims < DIM)
-        total = _mix(total, weight, fade, _block(page_values, earlier, inside, SLOT))
-    else:
-        for first in range(begin, end, BLOCK_N):
-            at = first + offsets
-            inside = (at < end)[:, None] & (dims < DIM) if MASKED else dims < DIM
-            key, value = _block(page_keys, page, inside, SLOT), _block(page_values, page, inside, SLOT)
-            page = _pages(pages, first + BLOCK_N, end, BLOCK_N)
-            score = tl.dot(query, tl.trans(key), input_precision="ieee")
-            if MASKED:
-                score = tl.where(at[None, :] <= tl.minimum(positions, end - 1)[:, None], score, float("-inf"))
-            weight, fade, peak, mass = _weigh(score, peak, mass, SCALE)
-            total = _mix(total, weight, fade, value)
+    for first in range(begin, end, BLOCK_N):
+        at = first + offsets
+        inside = (at < end)[:, None] & (dims < DIM) if MASKED else dims < DIM
+        key, value = _block(page_keys, page, inside, SLOT), _block(page_values, page, inside, SLOT)
+        page = _pages(pages, first + BLOCK_N, end, BLOCK_N)
+        score = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if MASKED:
+            score = tl.where(at[None, :] <= tl.minimum(positions, end - 1)[:, None], score, float("-inf"))
+        weight, fade, peak, mass = _weigh(score, peak, mass, SCALE)
+        total = _mix(total, weight, fade, value)
     return total, peak, mass
 
 

@@ -43,7 +43,6 @@ def _ragged(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_S: tl.constexpr,
-    STAGGERED: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(0) % KV_HEADS
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # late tiles see the most keys, so they go first
@@ -75,9 +74,8 @@ def _ragged(
     mass = tl.zeros([BLOCK_M], tl.float32)
     keys = pool + kv_head * DIM
     total, peak, mass = scan(
-        total, peak, mass, query, positions, keys, pages, 0, whole,
-        SCALE, KV_HEADS, DIM, BLOCK_D, BLOCK_N, False, STAGGERED,
-    )  # fmt: skip
+        total, peak, mass, query, positions, keys, pages, 0, whole, SCALE, KV_HEADS, DIM, BLOCK_D, BLOCK_N, False
+    )
     total, peak, mass = scan(
         total, peak, mass, query, positions, keys, pages, whole, end, SCALE, KV_HEADS, DIM, BLOCK_D, BLOCK_N, True
     )
@@ -169,7 +167,6 @@ def _attend_ragged(query: Tensor, pool: Tensor, view: KvView, out: Tensor, shape
         **shape,
         **tile_options(tile),
         BLOCK_S=max(triton.next_power_of_2(sequences + 1), 64),
-        STAGGERED=tile.staggered,
     )
 
 

@@ -38,7 +38,6 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     programs: int  # for each multiprocessor: while there are fewer, decode and beams split the context
-    staggered: bool = False  # see `scan`
     registers: int | None = None  # a limit for each thread, so that more programs run at once
 
 
