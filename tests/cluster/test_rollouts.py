@@ -38,8 +38,14 @@ def require_followed(cluster, queued, lives):
 
 
 def test_a_rollout_under_streaming_load_fails_no_request(watched, steady):
+    def rolling_out():
+        events = watched.get("events", "--field-selector", f"involvedObject.name={NAME},reason=RollingOut")["items"]
+        return {event["metadata"]["name"]: event["message"] for event in events}
+
+    earlier = rolling_out()
     with watched.load(NAME) as answers:
         watched.patch(NAME, sessions={"max": 3})
+        eventually(lambda: [text for name, text in rolling_out().items() if name not in earlier and "0 of 2" in text])
         watched.wait_for(NAME, "Serving")
         eventually(lambda: watched.lives(NAME), lambda now: not set(now) & set(steady))
     print(len(answers), "requests")
