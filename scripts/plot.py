@@ -20,7 +20,7 @@ SHARED = {
 }
 
 
-def read_results(file: Path, scenario: str | None) -> tuple[str, Run, Run]:
+def read_results(file: Path, scenario: str | None, model: str | None) -> tuple[str, Run, Run]:
     """The scenario, its run and its result."""
     try:
         runs = json.loads(file.read_bytes())["runs"]
@@ -32,9 +32,10 @@ def read_results(file: Path, scenario: str | None) -> tuple[str, Run, Run]:
     results = (
         (name, run, (run.get("searches", {}) | run.get("comparisons", {})).get(name)) for run in runs for name in wanted
     )
-    found = [each for each in results if each[2]]
+    found = [each for each in results if each[2] and model in (None, each[1]["model"])]
     if len(found) != 1:
-        sys.exit(f"{file} has {len(found)} results of {' or '.join(wanted)}, but a chart takes one. See --scenario.")
+        count = f"{len(found)} results of {' or '.join(wanted)}"
+        sys.exit(f"{file} has {count}, but a chart takes one. See --scenario and --model.")
     return found[0]
 
 
@@ -111,13 +112,14 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("svg", type=Path)
     parser.add_argument("--scenario", choices=CHARTS, help="where the file holds several")
+    parser.add_argument("--model", help="likewise")
     parser.add_argument("--labels", nargs=2, metavar=("ENGINE", "PEER"), help="for a curve, in place of the URLs")
     arguments = parser.parse_args()
     # Text stays text, and the same results give the same file.
     matplotlib.rcParams.update(
         {"svg.fonttype": "none", "svg.hashsalt": "fusegraph", "font.size": 9, "text.parse_math": False}
     )
-    scenario, run, result = read_results(arguments.results, arguments.scenario)
+    scenario, run, result = read_results(arguments.results, arguments.scenario, arguments.model)
     run["labels"] = dict(zip(("engine", "peer"), arguments.labels or (), strict=False))
     try:
         draw(scenario, run, result).savefig(arguments.svg, format="svg", metadata={"Date": None})

@@ -1,6 +1,7 @@
 """The scenarios that the page on performance rests on, on a tiny model. No time is judged here."""
 
 import re
+import json
 from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
@@ -61,6 +62,20 @@ def test_a_profile_has_the_steps_apart_from_the_prefill(bench, model, monkeypatc
     assert [round(1000 * row[phase]["kernels"]["aten::linear"], 6) for phase in ("prefill", "step")] == [products] * 2
     assert f"step at context 40, batch 2: {row['step']['ms']:.3f} ms" in table
     assert {"products", "step, 2 x 40", f"{row['step']['ms']:.2f} ms"} <= drawn()
+
+
+def test_a_chart_takes_the_named_one_of_several_models(tmp_path, monkeypatch):
+    def run(model, ms):
+        phase = {"ms": ms, "parts": {"products": ms}}
+        row = {"batch": 1, "context": 8, "prefill": phase, "step": phase}
+        return {"model": model, "searches": {"profile": {"width": 1, "rows": [row]}}}
+
+    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    results.write_text(json.dumps({"runs": [run("small", 1), run("large", 7)]}))
+    with pytest.raises(SystemExit, match=r"has 2 results .* --model"):
+        plot(monkeypatch, results, chart)
+    plot(monkeypatch, results, chart, "--model", "large")
+    assert {"large", "7.00 ms"} <= {text.strip() for text in ElementTree.parse(chart).getroot().itertext()}
 
 
 @pytest.mark.gpu
