@@ -13,7 +13,7 @@ from fusegraph.remote_ffn.model import SPLIT_TOKENS
 from fusegraph.sizing import MIB
 
 CARD_BYTES = 81079 * MIB
-# What an H100's matrix products reached in docs/performance.md.
+# About what cuBLAS's products reach on an H100, in docs/performance.md.
 BYTES_PER_SECOND, FLOPS = 2.63e12, 750e12
 EXCHANGE_SECONDS = 100e-6  # an assumption
 SEATS = (2, 4, 8)
