@@ -1,7 +1,7 @@
 """The scenarios that the page on performance rests on, on a tiny model. No time is judged here."""
 
-import re
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
