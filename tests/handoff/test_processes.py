@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -110,8 +111,9 @@ def test_a_killed_decode_worker_frees_the_prefill_worker_for_the_other(model, tm
         doomed.ready(), other.ready()
         (engine := engine_of(prefill)).suspend()
         try:
-            cut_off = [threads.submit(doomed.complete, prompt=prompt) for prompt in PROMPTS]
+            cut_off = [threads.submit(doomed.complete, prompt=prompt, ignore_eos=True) for prompt in PROMPTS]
             eventually(lambda: total([doomed], "waiting") == len(PROMPTS))
+            time.sleep(1)  # an order counts as waiting before the line's thread has sent it
             engine_of(doomed).suspend()
         finally:
             engine.resume()
