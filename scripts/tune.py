@@ -22,6 +22,8 @@ from fusegraph.models.config import ModelConfig, read_config
 from tuner import attention, products
 from tuner.timing import ON_GPU, can_chain
 
+ROWS = [1, *(2**power for power in range(4, tuning.MANY_ROWS.bit_length()))]
+
 
 def config_of(model: str) -> ModelConfig:
     with tempfile.TemporaryDirectory() as scratch:
@@ -31,7 +33,7 @@ def config_of(model: str) -> ModelConfig:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="as for fusegraph bench; only their config.json is used")
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 32, 64, 128], help="1, or powers of 2 from 16")
+    parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="1, or powers of 2 from 16; others are kept")
     parser.add_argument("--only", choices=["products", "attention"], help="and keep the other part of the file")
     parser.add_argument("--folder", type=Path, default=tuning.FOLDER)
     options = parser.parse_args()
@@ -57,6 +59,8 @@ def main() -> None:
 
     if matrices:
         found = [products.tune(product) for product in matrices]
+        found += [each for each in content["products"] if each["product"]["rows"] not in options.rows]
+        found.sort(key=lambda each: tuple(each["product"].values()))
         chained, unchained = (sum(each["microseconds"][name] for each in found) for name in ("chosen", "unchained"))
         save(dependentLaunch=can_chain() and chained < unchained, products=found)
     if loads:

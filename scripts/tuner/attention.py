@@ -1,5 +1,5 @@
 """The fastest tile for each kind of attention. A graph serves every context, so a tile is timed on a short and a long
-one, and the least product of the two times wins."""
+one, and the least product of a layer's two times wins."""
 
 import itertools
 import math
@@ -16,9 +16,10 @@ from fusegraph.kernels.attention import Branches, KvView
 from fusegraph.kernels.tuning import Attending, AttentionTile, Tuning
 from fusegraph.models.config import ModelConfig
 from fusegraph.plan import PAGE_TOKENS, pages_for
-from tuner.timing import DEVICE, DTYPE, ON_GPU, can_chain, microseconds, random_copies, require_close, tuned_as
+from tuner.timing import DEVICE, DTYPE, ON_GPU, can_chain, is_hopper, microseconds, random_copies, require_close, tuned_as
 
 BEAM_DEPTH = 2
+REST_OF_LAYER = 30  # microseconds, so that a small gain at a short context does not outweigh a large one at a long
 # Those whose inner loop spills no registers on sm_90 with heads of 128.
 LARGE = [
     AttentionTile(64, 64, 4, 2, 2),
@@ -78,8 +79,8 @@ def _compile(load: Load, tile: AttentionTile) -> None:
         attention_triton.attend(query, query.new_zeros(shape), view)
 
 
-def _using(load: Load, tile: AttentionTile | None) -> Any:
-    return tuned_as(Tuning(can_chain(), {}, {load.key: tile} if tile else {}))
+def _using(load: Load, tile: AttentionTile | None, hopper: bool = False) -> Any:
+    return tuned_as(Tuning(can_chain(), {}, {load.key: tile} if tile else {}, frozenset([load.key] * hopper)))
 
 
 def _inputs(load: Load, context: int) -> tuple[torch.Tensor, KvView, tuple[int, ...]]:
@@ -107,14 +108,14 @@ class Trial:
         self._pools = random_copies(*shape)
         self._expected = attention.attend(self._query.float(), self._pools[0].float(), self._view)
 
-    def time(self, tile: AttentionTile | None) -> float:
+    def time(self, tile: AttentionTile | None, hopper: bool = False) -> float:
         """Of the usual tile if there is none. Infinite if it needs more shared memory than there is."""
 
         def work() -> None:
             for pool in self._pools:
                 attention_triton.attend(self._query, pool, self._view)
 
-        with _using(self._load, tile):
+        with _using(self._load, tile, hopper):
             try:
                 got = attention_triton.attend(self._query, self._pools[0], self._view)
             except OutOfResources:
@@ -123,15 +124,22 @@ class Trial:
             return round(microseconds(work) / len(self._pools), 2)
 
 
+def _cost(times: list[float]) -> float:
+    return math.prod(time + REST_OF_LAYER for time in times)
+
+
 def tune(load: Load) -> dict[str, Any]:
     trials = [Trial(load, context) for context in load.contexts]
     times = {tile: [trial.time(tile) for trial in trials] for tile in TILES[load.kind]}
-    chosen = min(times, key=lambda tile: math.prod(times[tile]))
-    usual = [trial.time(None) for trial in trials]
-    print(load, "usual:", usual, *(f"\n  {tuple(tile)} {each}" for tile, each in times.items()), flush=True)
+    chosen = min(times, key=lambda tile: _cost(times[tile]))
+    found = {"usual": [trial.time(None) for trial in trials], "chosen": times[chosen]}
+    if is_hopper() and load.kind != "decode" and load.head_dim == 128:
+        found["hopper"] = [trial.time(chosen, hopper=True) for trial in trials]
+    print(load, found, *(f"\n  {tuple(tile)} {each}" for tile, each in times.items()), flush=True)
     return {
         "load": load.key._asdict(),
         "tile": chosen._asdict(),
+        "hopper": "hopper" in found and _cost(found["hopper"]) < _cost(found["chosen"]),
         "contexts": load.contexts,
-        "microseconds": {"usual": usual, "chosen": times[chosen]},
+        "microseconds": found,
     }

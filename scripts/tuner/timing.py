@@ -26,6 +26,10 @@ def can_chain() -> bool:
     return ON_GPU and torch.cuda.get_device_capability() >= (9, 0)
 
 
+def is_hopper() -> bool:
+    return ON_GPU and torch.cuda.get_device_capability() == (9, 0)
+
+
 def tuned_as(choices: Tuning) -> AbstractContextManager[object]:
     return patch.object(tuning, "of_device", lambda device: choices)
 

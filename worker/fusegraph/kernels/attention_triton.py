@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusegraph.kernels import tuning
 from fusegraph.kernels.attention import KvView
 from fusegraph.kernels.attention_branches_triton import attend_branches
 from fusegraph.kernels.attention_parts_triton import NOTHING, count_splits, merge, scan, tile_for, tile_options
 from fusegraph.kernels.chain_triton import chained, take_turn
-from fusegraph.kernels.tuning import AttentionTile
+from fusegraph.kernels.tuning import Attending, AttentionTile
 
 PREFILL_TILE, DECODE_TILE = AttentionTile(64, 64, 4, 2, 2), AttentionTile(32, 64, 4, 3, 2)
 
@@ -140,7 +141,7 @@ def _split(
 
 
 def attend(query: Tensor, pool: Tensor, view: KvView) -> Tensor:
-    _, heads, dim = query.shape
+    tokens, heads, dim = query.shape
     kv_heads = pool.shape[2]
     shape = {
         "QUERY_STRIDE": query.stride(0),
@@ -151,7 +152,12 @@ def attend(query: Tensor, pool: Tensor, view: KvView) -> Tensor:
         "BLOCK_D": max(triton.next_power_of_2(dim), 16),
     }
     out = query.new_empty(query.shape)
-    launch = attend_branches if view.branches else _attend_split if view.starts is None else _attend_ragged
+    kind = "beams" if view.branches else "decode" if view.starts is None else "prefill"
+    launch = {"beams": attend_branches, "decode": _attend_split, "prefill": _attend_ragged}[kind]
+    if tuning.of_device(query.device).attends_on_hopper(Attending(kind, dim, tokens * heads)):
+        from fusegraph.kernels.hopper import attention  # needs a CUDA build of torch
+
+        launch = attention.attend if attention.fits(query, pool, view) else launch
     launch(query, pool, view, out, shape)
     return out
 

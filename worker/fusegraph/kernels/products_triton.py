@@ -12,7 +12,7 @@ from torch.nn import functional
 from fusegraph.kernels import tuning
 from fusegraph.kernels.activation_triton import silu_mul
 from fusegraph.kernels.chain_triton import chained, release, wait
-from fusegraph.kernels.tuning import Product, Tile
+from fusegraph.kernels.tuning import HopperTile, Product, Tile
 
 SMALLEST_DOT = 16
 
@@ -117,8 +117,14 @@ def _few_rows(
     tl.store(out + row[None, :] * outputs + output[:, None], result, mask=real[:, None] & (row < rows)[None, :])
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: Tile | None) -> Tensor:
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: Tile | HopperTile | None) -> Tensor:
     """With that tile, or by cuBLAS. `x` is `[rows, inputs]`."""
+    if isinstance(tile, HopperTile):
+        from fusegraph.kernels.hopper import products  # needs a CUDA build of torch
+
+        if products.fits(x, weight, gated, tile):
+            return products.multiply(x, weight, bias, gated, tile)
+        tile = None
     if tile is None:
         out = functional.linear(x, weight, bias)
         return silu_mul(out) if gated else out

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 FOLDER = Path(__file__).with_name("tuned")
+MANY_ROWS = 8192  # what is fastest for a product of so many also serves more
 
 
 class Tile(NamedTuple):
@@ -23,6 +24,16 @@ class Tile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+
+
+class HopperTile(NamedTuple):
+    """A product's tile in `hopper/products.cu`."""
+
+    rows: int
+    columns: int  # rows of the weights, so twice the outputs if it is gated
+    stages: int
+    splits: int = 1  # blocks among which the inputs are divided
+    sharers: int = 1  # blocks that take different rows, and get the weights from one read
 
 
 class Product(NamedTuple):
@@ -50,12 +61,14 @@ class Attending(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Tuning:
     dependent_launch: bool
-    tiles: dict[Product, Tile | None]  # None: cuBLAS was faster
+    tiles: dict[Product, Tile | HopperTile | None]  # None: cuBLAS was faster
     attention: dict[Attending, AttentionTile] = field(default_factory=dict)
+    hopper_attention: frozenset[Attending] = frozenset()  # the loads at which `hopper/attention.cu` beat their tile
 
-    def tile(self, product: Product) -> Tile | None:
+    def tile(self, product: Product) -> Tile | HopperTile | None:
         """That of the most similar matrix, among those measured at the next number of rows."""
-        kin = [each for each in self.tiles if each.rows >= product.rows and each.gated == product.gated]
+        rows = min(product.rows, MANY_ROWS)
+        kin = [each for each in self.tiles if each.rows >= rows and each.gated == product.gated]
 
         def distance(other: Product) -> tuple[int, float]:
             return other.rows, math.hypot(
@@ -65,9 +78,15 @@ class Tuning:
         return self.tiles[min(kin, key=distance)] if kin else None
 
     def attention_tile(self, load: Attending) -> AttentionTile | None:
-        """That of the nearest number of pairs, among loads of its kind with heads of its size."""
+        return None if (nearest := self._nearest(load)) is None else self.attention[nearest]
+
+    def attends_on_hopper(self, load: Attending) -> bool:
+        return self._nearest(load) in self.hopper_attention
+
+    def _nearest(self, load: Attending) -> Attending | None:
+        """By the number of pairs, among loads of its kind with heads of its size."""
         kin = [each for each in self.attention if (each.kind, each.head_dim) == (load.kind, load.head_dim)]
-        return self.attention[min(kin, key=lambda each: abs(math.log(each.pairs / load.pairs)))] if kin else None
+        return min(kin, key=lambda each: abs(math.log(each.pairs / load.pairs)), default=None)
 
 
 UNTUNED = Tuning(False, {})
@@ -78,9 +97,15 @@ def file_name(gpu: str) -> str:
 
 
 def parse(content: dict[str, Any]) -> Tuning:
-    tiles = {Product(**each["product"]): each["tile"] and Tile(**each["tile"]) for each in content["products"]}
-    attention = {Attending(**each["load"]): AttentionTile(**each["tile"]) for each in content.get("attention", ())}
-    return Tuning(content["dependentLaunch"], tiles, attention)
+    tiles = {Product(**each["product"]): _tile(each["tile"]) for each in content["products"]}
+    loads = {Attending(**each["load"]): each for each in content.get("attention", ())}
+    attention = {load: AttentionTile(**each["tile"]) for load, each in loads.items()}
+    on_hopper = frozenset(load for load, each in loads.items() if each.get("hopper"))
+    return Tuning(content["dependentLaunch"], tiles, attention, on_hopper)
+
+
+def _tile(fields: dict[str, int] | None) -> Tile | HopperTile | None:
+    return None if fields is None else HopperTile(**fields) if "splits" in fields else Tile(**fields)
 
 
 @cache

@@ -1,0 +1,158 @@
+"""The CUDA C++ kernels. Nothing interprets them, so without a GPU they are only compiled."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from fusegraph.kernels import products, products_triton, tuning
+from fusegraph.kernels.attention import Branches, KvView
+from fusegraph.kernels.hopper import attention, compiler, launch
+from fusegraph.kernels.hopper import products as hopper_products
+from fusegraph.kernels.tuning import Attending, AttentionTile, HopperTile, Tuning
+from tests.kernels.conftest import Target
+from tests.kernels.test_attention import check, paged
+
+WIDE, SHARED = HopperTile(128, 192, 3), HopperTile(128, 256, 4, sharers=2)
+SMALL, SPLIT, BOTH = HopperTile(32, 64, 4), HopperTile(32, 64, 3, splits=4), HopperTile(64, 128, 4, 2, 2)
+HEADS = [(16, 8), (9, 3), (2, 2), (7, 1)]
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
+def hopper(request, monkeypatch):
+    """A target whose attention is Hopper's at every load, and that lists the kernels it has launched."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    loads = {Attending(kind, 128, 1): AttentionTile(64, 64, 4, 2, 2) for kind in ("prefill", "beams")}
+    monkeypatch.setattr(tuning, "of_device", lambda device: Tuning(True, {}, loads, frozenset(loads)))
+    target, original = Target("cuda", request.param), launch.Kernel.launch
+    target.launched = []
+    monkeypatch.setattr(launch.Kernel, "launch", lambda *given: target.launched.append(given[0].name) or original(*given))
+    return target
+
+
+def check_product(target, rows, outputs, inputs, tile, gated, biased):
+    x = target.random(rows, inputs + 8)[:, :inputs]
+    weight = target.random(outputs * (1 + gated), inputs) / inputs**0.5
+    bias = target.random(len(weight)) if biased else None
+    reference = products.gated_linear if gated else products.linear
+    expected = reference(x.float(), weight.float(), bias.float() if biased else None)
+    target.assert_close(products_triton.multiply(x, weight, bias, gated, tile), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("gated", "biased"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize("tile", [WIDE, SHARED, SMALL, SPLIT, BOTH], ids=str)
+def test_products(hopper, tile, gated, biased):
+    sizes = [(1, 8, 256), (33, 200, 328), (256, 512, 1024), (2200, 2312, 264)]  # the last has many tiles for a block
+    for size in sizes:
+        check_product(hopper, *size, tile, gated, biased)
+    assert hopper.launched == ["hopper_product"] * len(sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(4, 70, 256), (4, 64, 260), (4, 64, 64)])
+def test_a_product_that_does_not_fit_goes_to_cublas(hopper, size):
+    check_product(hopper, *size, SPLIT, False, False)
+    assert hopper.launched == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads"), HEADS)
+@pytest.mark.parametrize(
+    ("chunks", "padding"),
+    [
+        ([(0, 150)], 0),
+        ([(0, 0)], 16),
+        ([(140, 37), (0, 1), (64, 64), (15, 2), (0, 0), (0, 0)], 24),
+        ([(0, 2100), (0, 0), (1000, 1300), (0, 256)], 300),
+        ([(7 * index, index % 5) for index in range(70)], 3),
+    ],
+)
+def test_ragged_prefill(hopper, heads, kv_heads, chunks, padding):
+    pool, paging = paged(hopper, [start + count for start, count in chunks], kv_heads, 128)
+    positions = [start + offset for start, count in chunks for offset in range(count)] + [0] * padding
+    starts = hopper.ints([0, *accumulate(count for _, count in chunks)])
+    check(hopper, len(positions), heads, pool, KvView(*paging, hopper.ints(positions), starts=starts))
+    assert hopper.launched == ["hopper_attention"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads"), HEADS)
+@pytest.mark.parametrize(
+    ("contexts", "width", "strides", "depths"),
+    [
+        ([1000], 256, [256], [2]),
+        ([3], 128, [100], [9]),
+        ([70, 0, 128], 136, [136, 1, 5], [1, 0, 7]),
+        ([700, 33, 256, 129, 1, 515], 256, [256, 256, 70, 200, 256, 3], [1, 2, 3, 4, 5, 2]),
+    ],
+)
+def test_beams(hopper, heads, kv_heads, contexts, width, strides, depths):
+    scratch, tokens = 400, len(contexts) * width
+    pool, pages = paged(hopper, contexts, kv_heads, 128, scratch)
+    lanes = 1 + torch.randperm(len(contexts), generator=hopper.generator)
+    ancestors = torch.zeros(len(contexts) + 1, width * max(depths), dtype=torch.int32)  # slot 0 is NaN
+    for lane, stride, depth in zip(lanes, strides, depths, strict=True):
+        slots = torch.randint(scratch, (stride * depth,), generator=hopper.generator)
+        ancestors[lane, : stride * depth] = len(pool) - scratch + slots
+    branches = Branches(*map(hopper.ints, (ancestors, lanes, strides, depths)))
+    view = KvView(*pages, hopper.ints(contexts).repeat_interleave(width), branches=branches)
+    check(hopper, tokens, heads, pool, view)
+    assert hopper.launched == ["hopper_attention"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [40, 1500])
+def test_a_chain_that_reuses_its_buffers_replays_to_the_same_bits(hopper, tokens):
+    pool, paging = paged(hopper, [tokens + 300], 8, 128)
+    view = KvView(*paging, hopper.ints(range(300, tokens + 300)), starts=hopper.ints([0, tokens]))
+    start, up, down = hopper.random(tokens, 2048), hopper.random(4096, 2048) / 45, hopper.random(2048, 2048) / 45
+    scale = torch.ones_like(start[0])
+
+    def chain(pause):
+        x, residual = start, start.clone()
+        for first, second in ((SHARED, SPLIT), (SMALL, BOTH), (BOTH, WIDE)):
+            x = pause(hopper.ops.add_rms_norm(x, residual, scale, 1e-6))
+            x = pause(products_triton.multiply(x, up, None, True, first))
+            x = pause(hopper.ops.attend(x.view(tokens, 16, 128), pool, view)).flatten(1)
+            x = pause(products_triton.multiply(x, down, None, False, second))
+        return x
+
+    expected, graph = chain(lambda x: torch.cuda.synchronize() or x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda x: x)
+    wrong = torch.zeros((), device="cuda")
+    for _ in range(2000):
+        graph.replay()
+        wrong += (got != expected).any()
+    assert wrong.item() == 0
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        attention.kernel(False, 4, 8, torch.bfloat16),
+        attention.kernel(True, 3, 2, torch.float16),
+        hopper_products.kernel(SHARED, True, False, torch.bfloat16),
+        hopper_products.kernel(BOTH, False, True, torch.float16),
+    ],
+    ids=["prefill", "beams", "gated", "split"],
+)
+def test_a_kernel_compiles_with_no_spill_and_no_loss_of_overlap(kernel):
+    """The assembler only warns when it has to wait after each product, or to ignore a change of registers."""
+    cubin, log = compiler.compile_source(kernel.source)
+    assert kernel.name.encode() in cubin
+    assert " 0 bytes spill stores" in log and "Performance Loss" not in log, log
+
+
+def test_a_cubin_is_compiled_once_for_each_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compiled, original = [], compiler.compile_source
+    monkeypatch.setattr(compiler, "compile_source", lambda source: compiled.append(source) or original(source))
+    one, other = (f'extern "C" __global__ void {name}() {{}}' for name in ("one", "other"))
+    cubins = [compiler.cubin_of(source) for source in (one, other, one)]
+    assert compiled == [one, other]
+    assert cubins[0] == cubins[2] != cubins[1]
+    with pytest.raises(RuntimeError, match='identifier "unknown" is undefined'):
+        compiler.cubin_of("__global__ void broken() { unknown(); }")
