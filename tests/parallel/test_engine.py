@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 
+from fusegraph.decoding.prompt_pass import NARROW_TOKENS
 from fusegraph.errors import DoesNotFit, InvalidSettings
 from fusegraph.protocol import Sampling
 from tests.parallel.on_ranks import Probe
@@ -121,6 +122,15 @@ def test_two_ranks_give_a_single_workers_tokens(tiny, tmp_path, family, speculat
         assert_in_step(engine, probes)
         if speculates:
             assert engine.status()["mtp"]["accepted"] == single.status()["mtp"]["accepted"] > 0
+
+
+@pytest.mark.parametrize("platform", [pytest.param("tape", marks=pytest.mark.full), GPUS])
+def test_two_ranks_narrow_the_last_block_of_a_long_prefill(tiny, platform):
+    model, prompts = tiny("qwen3_moe"), random_prompts([5, NARROW_TOKENS])
+    limits = {"maxBatchSize": 3, "maxPrefillTokens": NARROW_TOKENS + 8, "maxContextTokens": 512}
+    with running(model, platform, limits=limits) as (engine, probes):
+        assert_greedy(model, prompts, generate(engine, prompts, greedy(3, ignore_eos=True)), 3)
+        assert_in_step(engine, probes)
 
 
 @pytest.mark.full

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from fusegraph.decoding.prompt_pass import NARROW_TOKENS
 from fusegraph.protocol import Sampling
 from tests.remote_ffn.group import Group
 from tests.support.beams import assert_beams, naive_search, search, searching
@@ -67,6 +68,13 @@ def test_speculation_drafts_and_accepts_as_a_single_worker_does(tiny, method, pl
             )
         assert engine.status()["mtp"]["method"] == method and engine.status()["mtp"]["accepted"] > 0
         assert_all_remote(ffn, engine)
+
+
+def test_a_long_prefill_sends_its_last_layer_too(tiny):
+    model, prompts = tiny("llama"), random_prompts([NARROW_TOKENS])
+    with Group(model, limits=SMALL | {"maxPrefillTokens": NARROW_TOKENS, "maxContextTokens": 512}) as group:
+        engine = group.attention(group.ffn().address)
+        assert_greedy(model, prompts, generate(engine, prompts, greedy(2, ignore_eos=True)), 2)
 
 
 def test_beams_and_sessions(tiny, platform):

@@ -11,10 +11,13 @@ from tests.support.oracle import oracle
 @torch.no_grad()
 def target_features(target, tokens, taps):
     """The inputs of the layers `taps` side by side or, without taps, the output of the final norm."""
-    output = oracle(target).model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
+    trunk, last = oracle(target).model, []
+    with trunk.norm.register_forward_pre_hook(lambda _, inputs: last.extend(inputs)):
+        output = trunk(torch.tensor([tokens]), output_hidden_states=True, use_cache=False)
     if taps is None:
         return output.last_hidden_state[0]
-    return torch.cat([output.hidden_states[layer][0] for layer in taps], -1)
+    streams = [*output.hidden_states[:-1], *last]  # transformers' last one is normalized
+    return torch.cat([streams[layer][0] for layer in taps], -1)
 
 
 @dataclass

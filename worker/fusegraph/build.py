@@ -15,6 +15,7 @@ from fusegraph.decoding.decoder import Decoder, Drafter, NoDrafter
 from fusegraph.decoding.draft_model import ModelDrafter
 from fusegraph.decoding.eagle import EagleDrafter
 from fusegraph.decoding.ngram import NgramDrafter
+from fusegraph.decoding.prompt_pass import choose_pass
 from fusegraph.device import Platform, cores, usage
 from fusegraph.engine import Engine, Reserved
 from fusegraph.errors import DoesNotFit
@@ -137,8 +138,9 @@ class _Assembly:
         shared_rows = max(shape.logits_rows for shape in shapes.all) if settings.share_logits else None
         logits = blueprint.placement.logits(model, blueprint.target.vocab_size, shared_rows)
         rows, ops = self._rows, platform.ops
+        prompt_pass = choose_pass(model, drafter.taps if isinstance(drafter, EagleDrafter) else None)
         runner = blueprint.placement.runner(
-            Decoder(model, pool.layers, rows, ops, logits, drafter, last_hidden),
+            Decoder(model, pool.layers, rows, ops, logits, drafter, prompt_pass, last_hidden),
             BeamDecoder(model, pool.layers, pool.first_scratch_slot, rows.page_table, last_hidden, beams, ops, logits),
             pool,
             graphs,

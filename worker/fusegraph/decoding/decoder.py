@@ -10,6 +10,7 @@ from torch import Tensor
 from fusegraph.arena import tensors_of
 from fusegraph.batch import Batch
 from fusegraph.decoding.inputs import chunk_batch, window_batch
+from fusegraph.decoding.prompt_pass import PromptPass
 from fusegraph.decoding.reveal import reveal_drafts
 from fusegraph.decoding.shapes import Prefill, Round
 from fusegraph.graphs.outputs import LogitsBuffers
@@ -79,6 +80,7 @@ class Decoder:
     ops: Ops
     logits: LogitsBuffers
     drafter: Drafter
+    prompt_pass: PromptPass
     last_hidden: Tensor  # [rows, hidden]: what each prefill gave the head, for a beam search to start from
 
     def buffers(self) -> dict[str, Tensor]:
@@ -90,8 +92,7 @@ class Decoder:
         rows = self.rows
         batch, token_rows = chunk_batch(rows, shape)
         ids, context = batch.view.rows, batch.view.context
-        hidden, features = self.model(batch, self.state, self.drafter.taps)
-        last = hidden.index_select(0, (rows.chunk_starts[1 : shape.rows + 1] - 1).clamp(min=0))
+        last, features = self.prompt_pass(batch, self.state, (rows.chunk_starts[1 : shape.rows + 1] - 1).clamp(min=0))
         self.last_hidden[ids] = last
         logits = self.logits.project(shape, last, self.model.head)
         yield

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusegraph.batch import Batch
+from fusegraph.batch import Batch, Ends
 from fusegraph.kernels.ops import Ops
 from fusegraph.kernels.rope import HeadNorms
 from fusegraph.layers.basic import Linear
@@ -30,11 +30,20 @@ class Attention:
         (pool,) = state
         return self.out(self.ops.attend(self.store(x, batch, pool), pool, batch.view).flatten(1))
 
+    def at(self, ends: Ends, x: Tensor, batch: Batch, pool: Tensor) -> Tensor:
+        """Store all tokens, and attend from `ends` alone."""
+        # Whole rows: with the stride that a round's queries have, the kernel is not compiled again.
+        queries = self._stored(x, batch, pool).index_select(0, ends.tokens)[:, : self.heads]
+        return self.out(self.ops.attend(queries, pool, ends.view).flatten(1))
+
     def store(self, x: Tensor, batch: Batch, state: Tensor) -> Tensor:
         """Write the keys and values, and return the queries."""
+        return self._stored(x, batch, state)[:, : self.heads]
+
+    def _stored(self, x: Tensor, batch: Batch, pool: Tensor) -> Tensor:
         qkv = self.qkv(x).view(len(x), -1, self.head_dim)
-        self.ops.rope_and_store(qkv, self.rotations, batch.view.positions, state, batch.slots, self.norms)
-        return qkv[:, : self.heads]
+        self.ops.rope_and_store(qkv, self.rotations, batch.view.positions, pool, batch.slots, self.norms)
+        return qkv
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +56,10 @@ class GatedAttention(Attention):
         (pool,) = state
         projected, queries = self._project(x, batch, pool)
         return self.out(self.ops.sigmoid_gate(self.ops.attend(queries, pool, batch.view), projected).flatten(1))
+
+    def at(self, ends: Ends, x: Tensor, batch: Batch, pool: Tensor) -> Tensor:
+        projected, queries = (each.index_select(0, ends.tokens) for each in self._project(x, batch, pool))
+        return self.out(self.ops.sigmoid_gate(self.ops.attend(queries, pool, ends.view), projected).flatten(1))
 
     def store(self, x: Tensor, batch: Batch, state: Tensor) -> Tensor:
         return self._project(x, batch, state)[1]

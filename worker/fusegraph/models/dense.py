@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusegraph.batch import Batch
+from fusegraph.batch import Batch, Ends
 from fusegraph.kernels.ops import Ops
+from fusegraph.layers.attention import Attention
 from fusegraph.models.config import ModelConfig
 from fusegraph.models.parameters import Parameters
 from fusegraph.models.parts import Parts
@@ -49,17 +50,34 @@ class DenseModel:
     def state_specs(self) -> list[StateSpec]:
         return [spec for block in self.blocks for spec in block.mixer.state_specs]
 
+    @property
+    def narrows(self) -> bool:
+        """Whether `at` can be used."""
+        return isinstance(self.blocks[-1].mixer, Attention)
+
     def __call__(self, batch: Batch, state: Sequence[Tensor], taps: Sequence[int] = ()) -> Hidden:
+        update, residual, features = self._below(len(self.blocks), batch, state, taps)
+        assert update is not None
+        hidden = self.norm.after_adding(update, residual)
+        return Hidden(hidden, features if taps else hidden)
+
+    def at(self, ends: Ends, batch: Batch, state: Sequence[Tensor], taps: Sequence[int]) -> Hidden:
+        """`hidden` for `ends` alone. `features` are of all tokens at `taps`, none of them after the last block."""
+        update, residual, features = self._below(len(self.blocks) - 1, batch, state, taps)
+        return Hidden(self.norm.after_adding(*self.blocks[-1].at(ends, update, residual, batch, state[-1])), features)
+
+    def _below(
+        self, end: int, batch: Batch, state: Sequence[Tensor], taps: Sequence[int]
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The update and the residual that enter the layer `end`, and the features up to there."""
         residual = self.embedding.index_select(0, batch.token_ids)
         features = residual.new_empty(len(residual), len(taps), residual.shape[1])
         update, states = None, iter(state)
-        for layer, block in enumerate(self.blocks):
+        for layer, block in enumerate(self.blocks[:end]):
             tap_layer(features, taps, layer, residual, update)
             update = block(update, residual, batch, *islice(states, len(block.mixer.state_specs)))
-        assert update is not None
-        tap_layer(features, taps, len(self.blocks), residual, update)
-        hidden = self.norm.after_adding(update, residual)
-        return Hidden(hidden, features.flatten(1) if taps else hidden)
+        tap_layer(features, taps, end, residual, update)
+        return update, residual, features.flatten(1)
 
 
 def tap_layer(features: Tensor, taps: Sequence[int], layer: int, residual: Tensor, update: Tensor | None) -> None:

@@ -51,6 +51,11 @@ class AttentionModel(DenseModel):
         parameters.skipped["*.mlp.*"] = "the FFN worker's"
         self._buffer, self._take_turn = buffer, take_turn
 
+    @property
+    def narrows(self) -> bool:
+        """Every layer exchanges the same two micro-batches."""
+        return False
+
     def __call__(self, batch: Batch, state: Sequence[Tensor], taps: Sequence[int] = ()) -> Hidden:
         residual = self.embedding.index_select(0, batch.token_ids)
         tokens, last = len(residual), len(self.blocks) - 1
