@@ -97,6 +97,8 @@ def test_settings_that_leave_one_token_are_greedy(model, platform, extreme):
         ([5] * 250, FULL, "lower max_tokens to 6"),
         ([], FULL, "empty"),
         ([5, 300], FULL, "token id 300"),
+        ([5, -1], FULL, "token id -1"),
+        ([5, 6.0], FULL, "token id 6.0"),
         ([5], Sampling(temperature=float("nan")), "temperature is nan"),
         ([5], Sampling(stop_token_ids=tuple(range(33))), "the limit is 32"),
     ],

@@ -1,7 +1,9 @@
 """What goes into the engine and what comes out: plain data, in token ids, with no torch."""
 
 import math
+from array import array
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -195,8 +197,10 @@ class Capacity:
                 )
 
     def _check_ids(self, name: str, ids: Sequence[int]) -> None:
-        if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < self.vocab_size:
-            return  # without running Python for each token of a long prompt
+        with suppress(TypeError, OverflowError):  # without running Python for each token of a long prompt
+            array("I").fromlist(list(ids))  # takes only integers, and none below 0
+            if not len(ids) or max(ids) < self.vocab_size:
+                return
         for token in ids:
             if not (is_integer(token) and 0 <= token < self.vocab_size):
                 raise RequestRejected(

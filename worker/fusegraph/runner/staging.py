@@ -25,13 +25,13 @@ class Staging:
     """No word may be written twice before a flush: the scatter has no order."""
 
     def __init__(self, arena: Tensor) -> None:
-        self._arena = arena
-        self._places, self._values = array("q"), array("q")
+        self._arena, self._device, self._pinned = arena, arena.device, arena.is_cuda
+        self._places, self._values = array("q"), array("i")
 
     def put(self, field: Tensor, values: Sequence[int], row: int = 0, column: int = 0) -> None:
         first = int(field.storage_offset()) + row * field.stride(0) + column
         self._places.frombytes(np.arange(first, first + len(values), dtype=np.int64).tobytes())
-        self._values.fromlist(list(values))
+        self._values.frombytes(struct.pack(f"{len(values)}i", *values))  # half the time of `fromlist`
 
     def scatter(self, vector: Tensor, places: Iterable[int], values: Iterable[int]) -> None:
         first = int(vector.storage_offset())
@@ -44,12 +44,14 @@ class Staging:
         self.scatter(vector, places, values)
 
     def flush(self) -> None:
-        if self._places:
-            staged = self.upload(np.frombuffer(self._places + self._values, dtype=np.int64).reshape(2, -1))
-            self._arena[staged[0]] = staged[1].int()
-            self._places, self._values = array("q"), array("q")
+        if count := len(self._places):
+            staged = torch.empty(12 * count, dtype=torch.uint8, pin_memory=self._pinned)
+            staged.numpy().data[:] = b"".join((self._places, self._values))
+            places, values = staged.to(self._device, non_blocking=True).split_with_sizes((8 * count, 4 * count))
+            self._arena.index_copy_(0, places.view(torch.int64), values.view(torch.int32))
+            self._places, self._values = array("q"), array("i")
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         staged = torch.from_numpy(array)
         # Pinned anew each time: the allocator keeps a block from reuse until the copy out of it has run.
-        return staged.pin_memory().to(self._arena.device, non_blocking=True) if self._arena.is_cuda else staged
+        return staged.pin_memory().to(self._device, non_blocking=True) if self._pinned else staged

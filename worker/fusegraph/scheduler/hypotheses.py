@@ -33,9 +33,9 @@ class Hypotheses:
     def take(self, found: Candidates) -> None:
         search, width = self._search, found.width
         count = int(np.count_nonzero(found.scores[: 2 * width] > -np.inf))
-        paths = np.column_stack([self._paths[found.parents[:count]], found.tokens[:count]])
+        paths = np.concatenate([self._paths.take(found.parents[:count], 0), found.tokens[:count, None]], 1)
         ended = found.ended[:count] != 0
-        length, by_text = paths.shape[1], np.zeros_like(ended)
+        length, by_text = paths.shape[1], np.zeros(count, np.bool_)
         if search.stop:
             by_text[~ended] = [self._holds_stop(path) for path in paths[~ended].tolist()]
             self.stopped = np.flatnonzero(by_text).tolist()
@@ -48,15 +48,19 @@ class Hypotheses:
             reasons = {"item": ended | (length == self._max_tokens)}
         scale = length**-search.length_penalty
         for reason, applies in reasons.items():
-            at = np.flatnonzero(applies[:width])
+            (at,) = applies[:width].nonzero()
+            if not len(at):
+                continue
             logprobs = found.scores[at].astype(np.float64)
             scores, nodes = (logprobs * scale).tolist(), found.nodes[at].tolist()
-            self.finished += map(_beam, zip(paths[at].tolist(), scores, logprobs.tolist(), repeat(reason), nodes))
+            self.finished += map(
+                _beam, zip(paths.take(at, 0).tolist(), scores, logprobs.tolist(), repeat(reason), nodes)
+            )
         self.finished.sort(key=attrgetter("score"), reverse=True)
         del self.finished[search.width :]
 
-        going = np.flatnonzero(goes_on)[:width]
-        self._paths = paths[going]
+        going = goes_on.nonzero()[0][:width]
+        self._paths = paths.take(going, 0)
         self.done = (
             length == self._max_tokens
             or len(going) == 0

@@ -4,6 +4,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from itertools import islice
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
@@ -29,7 +30,10 @@ class Pages:
 
     def take(self, count: int) -> list[int]:
         assert count <= self.free
-        taken = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        kept = max(len(self._blank) - count, 0)
+        taken = self._blank[kept:]
+        del self._blank[kept:]
+        taken += self._evict(count - len(taken))
         for page in taken:
             self._holders[page] = 1
         return sorted(taken)  # runs of adjacent pages travel as one piece
@@ -67,7 +71,8 @@ class Pages:
                 else:
                     self._blank.append(page)
 
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._by_key[self._keys.pop(page)]
-        return page
+    def _evict(self, count: int) -> list[int]:
+        pages = list(islice(self._idle, count))
+        for page in pages:
+            del self._idle[page], self._by_key[self._keys.pop(page)]
+        return pages

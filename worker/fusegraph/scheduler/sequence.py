@@ -1,5 +1,6 @@
 """The host's record of one request."""
 
+import operator
 import secrets
 from collections.abc import Iterator
 
@@ -20,7 +21,7 @@ class Sequence:
         self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed)
         ends = () if sampling.ignore_eos and not sampling.constrained else capacity.eos_token_ids
         self.stop_ids = frozenset(map(int, (*sampling.stop_token_ids, *ends)))
-        self.tokens = list(map(int, request.prompt))  # as far as the host has heard
+        self.tokens = list(map(operator.index, request.prompt))  # as far as the host has heard
         self.prompt_tokens = len(self.tokens)
         self.limit = capacity.max_context_tokens
         if sampling.max_tokens is not None:
