@@ -58,13 +58,13 @@ def main() -> None:
         print(f"Wrote {path}")
 
     if matrices:
-        found = [products.tune(product) for product in matrices]
+        found = list(products.tune(matrices))
         found += [each for each in content["products"] if each["product"]["rows"] not in options.rows]
         found.sort(key=lambda each: tuple(each["product"].values()))
         chained, unchained = (sum(each["microseconds"][name] for each in found) for name in ("chosen", "unchained"))
         save(dependentLaunch=can_chain() and chained < unchained, products=found)
     if loads:
-        save(attention=[attention.tune(load) for load in loads])
+        save(attention=[attention.tune(load, tuning.parse(content)) for load in loads])
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
 """The fastest tile for each kind of attention. A graph serves every context, so a tile is timed on a short and a long
-one, and the least product of a layer's two times wins."""
+one, and the least product of a layer's two times wins.
+
+Decoding is timed between its two products. Under dependent launch its programs go wherever the first leaves room, and
+those of a small tile may crowd onto a few multiprocessors.
+"""
 
 import itertools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,12 +18,23 @@ from triton.runtime.errors import OutOfResources
 
 from fusegraph.kernels import attention, attention_triton
 from fusegraph.kernels.attention import Branches, KvView
-from fusegraph.kernels.tuning import Attending, AttentionTile, Tuning
+from fusegraph.kernels.ops import triton_ops
+from fusegraph.kernels.tuning import UNTUNED, Attending, AttentionTile, Tuning
 from fusegraph.models.config import ModelConfig
 from fusegraph.plan import PAGE_TOKENS, pages_for
-from tuner.timing import DEVICE, DTYPE, ON_GPU, can_chain, is_hopper, microseconds, random_copies, require_close, tuned_as
+from tuner.timing import (
+    DEVICE,
+    DTYPE,
+    ON_GPU,
+    can_chain,
+    is_hopper,
+    microseconds,
+    random_copies,
+    require_close,
+    tuned_as,
+)
 
-BEAM_DEPTH = 2
+BEAM_DEPTH, FEWEST_LAYERS = 2, 4
 REST_OF_LAYER = 30  # microseconds, so that a small gain at a short context does not outweigh a large one at a long
 # Those whose inner loop spills no registers on sm_90 with heads of 128.
 LARGE = [
@@ -53,6 +69,7 @@ class Load(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    hidden: int
     kind: str
     sequences: int
     tokens: int
@@ -64,9 +81,10 @@ class Load(NamedTuple):
 
 
 def loads(configs: Iterable[ModelConfig]) -> list[Load]:
-    shapes = sorted({(config.num_heads, config.num_kv_heads, config.head_dim) for config in configs})
-    every = (Load(*shape, *size) for shape in shapes for size in (SIZES if ON_GPU else INTERPRETED_SIZES))
-    return list({load.key: load for load in every}.values())
+    """Among models with the same heads the narrowest counts, since attention is most of its step."""
+    shapes = sorted({(each.num_heads, each.num_kv_heads, each.head_dim, each.hidden_size) for each in configs})
+    every = (Load(*shape, *size) for shape in shapes[::-1] for size in (SIZES if ON_GPU else INTERPRETED_SIZES))
+    return sorted({load.key: load for load in every}.values())
 
 
 def compilations(chosen: Iterable[Load]) -> list[Callable[[], None]]:
@@ -75,12 +93,13 @@ def compilations(chosen: Iterable[Load]) -> list[Callable[[], None]]:
 
 def _compile(load: Load, tile: AttentionTile) -> None:
     query, view, shape = _inputs(load, 1)
-    with suppress(OutOfResources), _using(load, tile):
+    with suppress(OutOfResources), _using(replace(UNTUNED, dependent_launch=can_chain()), load, tile):
         attention_triton.attend(query, query.new_zeros(shape), view)
 
 
-def _using(load: Load, tile: AttentionTile | None, hopper: bool = False) -> Any:
-    return tuned_as(Tuning(can_chain(), {}, {load.key: tile} if tile else {}, frozenset([load.key] * hopper)))
+def _using(rest: Tuning, load: Load, tile: AttentionTile | None, hopper: bool = False) -> Any:
+    tiles = {load.key: tile} if tile else {}
+    return tuned_as(replace(rest, attention=tiles, hopper_attention=frozenset([load.key] * hopper)))
 
 
 def _inputs(load: Load, context: int) -> tuple[torch.Tensor, KvView, tuple[int, ...]]:
@@ -102,34 +121,49 @@ def _inputs(load: Load, context: int) -> tuple[torch.Tensor, KvView, tuple[int, 
 
 
 class Trial:
-    def __init__(self, load: Load, context: int) -> None:
-        self._load = load
+    def __init__(self, load: Load, context: int, rest: Tuning) -> None:
+        self._load, self._rest = load, rest
         self._query, self._view, shape = _inputs(load, context)
         self._pools = random_copies(*shape)
         self._expected = attention.attend(self._query.float(), self._pools[0].float(), self._view)
+        self._layers = max(len(self._pools), FEWEST_LAYERS if ON_GPU else 1)
+        self._x = torch.randn(len(self._query), load.hidden, device=DEVICE, dtype=DTYPE)
+        self._into = random_copies((load.heads + 2 * load.kv_heads) * load.head_dim, load.hidden, std=0.02)
+        self._out_of = random_copies(load.hidden, load.heads * load.head_dim, std=0.02)
+        self._rotations = torch.randn(context, load.head_dim, device=DEVICE)
+        self._new = self._x.new_empty(len(self._x), *shape[1:])
+
+    def _layer(self, index: int) -> None:
+        ops, view, pool = triton_ops(), self._view, self._pools[index % len(self._pools)]
+        if self._load.kind != "decode":
+            attention_triton.attend(self._query, pool, view)
+            return
+        into, out_of = (each[index % len(each)] for each in (self._into, self._out_of))
+        ops.project_and_store(self._x, into, None, self._rotations, view.positions, self._new, view.rows, None)
+        ops.linear(attention_triton.attend(self._query, pool, view).flatten(1), out_of, None)
 
     def time(self, tile: AttentionTile | None, hopper: bool = False) -> float:
         """Of the usual tile if there is none. Infinite if it needs more shared memory than there is."""
 
         def work() -> None:
-            for pool in self._pools:
-                attention_triton.attend(self._query, pool, self._view)
+            for index in range(self._layers):
+                self._layer(index)
 
-        with _using(self._load, tile, hopper):
+        with _using(self._rest, self._load, tile, hopper):
             try:
                 got = attention_triton.attend(self._query, self._pools[0], self._view)
             except OutOfResources:
                 return float("inf")
             require_close(got, self._expected, (self._load, tile))
-            return round(microseconds(work) / len(self._pools), 2)
+            return round(microseconds(work) / self._layers, 2)
 
 
 def _cost(times: list[float]) -> float:
     return math.prod(time + REST_OF_LAYER for time in times)
 
 
-def tune(load: Load) -> dict[str, Any]:
-    trials = [Trial(load, context) for context in load.contexts]
+def tune(load: Load, rest: Tuning) -> dict[str, Any]:
+    trials = [Trial(load, context, rest) for context in load.contexts]
     times = {tile: [trial.time(tile) for trial in trials] for tile in TILES[load.kind]}
     chosen = min(times, key=lambda tile: _cost(times[tile]))
     found = {"usual": [trial.time(None) for trial in trials], "chosen": times[chosen]}

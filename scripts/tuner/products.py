@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from triton import cdiv
 from triton.runtime.errors import OutOfResources
 
 from fusegraph.bench.baselines import layer_shapes
-from fusegraph.kernels import products
-from fusegraph.kernels.norm_triton import rms_norm
-from fusegraph.kernels.products_triton import SMALLEST_DOT, multiply
+from fusegraph.kernels.ops import REFERENCE, Ops, triton_ops
+from fusegraph.kernels.products_triton import SMALLEST_DOT
+from fusegraph.kernels.rope import HeadNorms
 from fusegraph.kernels.tuning import HopperTile, Product, Tile, Tuning
 from fusegraph.models.config import ModelConfig
 from tuner.timing import DEVICE, DTYPE, can_chain, is_hopper, microseconds, random_copies, require_close, tuned_as
@@ -29,91 +30,116 @@ TILES = [
     *(Tile(16, 512, 4, 3), Tile(64, 64, 4, 6), Tile(128, 64, 8, 4)),
 ]
 MOST_TRITON_ROWS = 64
-KIB = 1024
+WHOLE_ROOM, HALF_ROOM = 226 << 10, 110 << 10  # bytes of shared memory
+HEAD_DIM, KV_HEADS = 128, 8  # of a rotated product
+FINALISTS = 2
+
+Choice = Tile | HopperTile | None
 
 
 def candidates(product: Product) -> list[Tile | HopperTile]:
     tiles = [tile for tile in TILES if product.rows == 1 or tile.outputs >= SMALLEST_DOT]
     of_hopper = _hopper_tiles(product) if product.rows > 1 and is_hopper() else ()
-    return [*(tiles if product.rows <= MOST_TRITON_ROWS else ()), *of_hopper]
+    return [*(tiles if product.rows <= MOST_TRITON_ROWS and not product.rotated else ()), *of_hopper]
 
 
 def _hopper_tiles(product: Product) -> Iterator[HopperTile]:
     """Small tiles and splits only where they make about one block for each multiprocessor. In half of the shared
-    memory, a block leaves room for the next kernel to start."""
+    memory, a block leaves room for another, or for the next kernel to start."""
     processors = torch.cuda.get_device_properties(DEVICE).multi_processor_count
-    heights = {min(max(rows, 32), 128) for rows in (product.rows, product.rows // 2 if product.rows > 64 else 0) if rows}
-    heights |= {64} if product.rows == 256 else set()
-    for rows, columns, splits, sharers in itertools.product(heights, (32, 64, 96, 128, 192, 256), (1, 2, 4), (1, 2)):
+    tallest = min(max(product.rows, 32), 128)
+    heights = {tallest, 64} if 64 < product.rows <= 256 else {tallest}
+    widths = (128,) if product.rotated else (32, 64, 96, 128, 192, 256)
+    for rows, columns, splits, sharers in itertools.product(heights, widths, (1, 2, 4), (1, 2)):
         outputs = columns // (1 + product.gated)
         blocks = cdiv(product.rows, rows) * cdiv(product.outputs, outputs) * splits
-        large = splits == 1 and columns >= 128 and rows == max(heights)
-        if outputs % (32 if splits == 1 else 8 * splits) or rows * sharers > max(product.rows, 32):
+        large = splits == 1 and columns >= 128 and rows == tallest
+        if outputs % (32 if splits == 1 else 8 * splits) or (splits > 1 and product.rotated) or splits * sharers > 4:
             continue
-        if blocks < 0.45 * processors or (blocks > 1.5 * processors and not large) or splits * sharers > 4:
+        if rows * sharers > max(product.rows, 32) or blocks < processors / 3 or (blocks > 2 * processors and not large):
             continue
-        for room in (110 * KIB, 226 * KIB) if blocks <= processors else (226 * KIB,) if large else (110 * KIB,):
+        halved = [HALF_ROOM] * (rows < 128)
+        for room in [WHOLE_ROOM] * (blocks <= processors or large) + halved:
             stages = (room - (splits > 1) * 4 * rows * columns) // (128 * (rows + columns))
             if stages >= 3:
                 yield HopperTile(rows, columns, min(stages, 16), splits, sharers)
 
 
 def loads(configs: Iterable[ModelConfig], rows: Iterable[int]) -> list[Product]:
+    """Those that are rotated come last, since they are held against the best plain product."""
     matrices = set()
     for config in configs:
         for layer in range(config.num_layers):
             *others, (both, inputs), down = layer_shapes(config, layer)
-            matrices |= {(both // 2, inputs, True), *((*shape, False) for shape in (*others, down))}
-    return [Product(count, *matrix) for count in rows for matrix in sorted(matrices)]
+            matrices |= {(both // 2, inputs, True, False), *((*shape, False, False) for shape in (*others, down))}
+            if config.head_dim == HEAD_DIM and config.delta is None and is_hopper():
+                matrices.add((*others[0], False, True))
+    every = [Product(count, *matrix) for count in rows for matrix in sorted(matrices)]
+    return sorted(every, key=lambda each: each.rotated)
 
 
 def compilations(chosen: Iterable[Product]) -> list[Callable[[], None]]:
     kinds = {
-        (each.rows if isinstance(tile, Tile) else 1, each.gated, tile) for each in chosen for tile in candidates(each)
+        (each._replace(rows=each.rows if isinstance(tile, Tile) else 1, outputs=3 * HEAD_DIM, inputs=256), tile)
+        for each in chosen
+        for tile in candidates(each)
     }
     return [partial(_compile, *kind) for kind in kinds]
 
 
-def _compile(rows: int, gated: bool, tile: Tile | HopperTile) -> None:
-    x, weight = (torch.zeros(count, 256, device=DEVICE, dtype=DTYPE) for count in (rows, 256))
-    with suppress(OutOfResources), tuned_as(Tuning(can_chain(), {})):
-        multiply(x, weight, None, gated, tile)
+def _compile(product: Product, tile: Tile | HopperTile) -> None:
+    with suppress(OutOfResources), tuned_as(Tuning(can_chain(), {product: tile})):
+        Trial(product, {}).run(triton_ops())
 
 
 class Trial:
-    def __init__(self, product: Product) -> None:
-        self._gated = product.gated
+    def __init__(self, product: Product, known: dict[Product, Choice]) -> None:
+        self._product, self._known = product, known
         self._weights = random_copies(product.outputs * (1 + product.gated), product.inputs, std=product.inputs**-0.5)
         self._x = torch.randn(product.rows, product.inputs, device=DEVICE, dtype=DTYPE)
         self._scale = torch.ones_like(self._x[0])
-        reference = products.gated_linear if product.gated else products.linear
-        self._expected = reference(self._x.float(), self._weights[0].float(), None)
+        self._tokens = torch.arange(product.rows, device=DEVICE, dtype=torch.int32)
+        self._rotations = torch.randn(product.rows, HEAD_DIM, device=DEVICE)
+        self._pool = self._x.new_empty(product.rows, 2, min(product.outputs // (3 * HEAD_DIM), KV_HEADS), HEAD_DIM)
+        self._expected = self.run(REFERENCE, self._x.float(), self._weights[0].float())
 
-    def time(self, tile: Tile | HopperTile | None, chained: bool) -> float:
+    def run(self, ops: Ops, x: Tensor | None = None, weight: Tensor | None = None) -> Tensor:
+        x, weight = self._x if x is None else x, self._weights[0] if weight is None else weight
+        if not self._product.rotated:
+            return (ops.gated_linear if self._product.gated else ops.linear)(x, weight, None)
+        pool, scale = self._pool.to(x.dtype), self._scale[:HEAD_DIM]
+        norms = HeadNorms(scale, scale, 1e-6)
+        qkv = ops.project_and_store(x, weight, None, self._rotations, self._tokens, pool, self._tokens, norms)
+        return qkv[:, : -2 * pool.shape[2]]
+
+    def time(self, tile: Choice, chained: bool) -> float:
         """Of one norm and one product. Infinite if the tile needs more shared memory than there is."""
+        ops, plain = triton_ops(), self._product._replace(rotated=False)
 
         def work() -> None:
             for weight in self._weights:
-                multiply(rms_norm(self._x, self._scale, 1e-6), weight, None, self._gated, tile)
+                self.run(ops, ops.rms_norm(self._x, self._scale, 1e-6), weight)
 
-        with tuned_as(Tuning(chained, {})):
+        with tuned_as(Tuning(chained, {plain: self._known.get(plain), self._product: tile})):
             try:
-                got = multiply(self._x, self._weights[0], None, self._gated, tile)
+                got = self.run(ops)
             except OutOfResources:
                 return float("inf")
-            require_close(got, self._expected, tile)
-            return round(microseconds(work) / len(self._weights), 2)
+            require_close(got, self._expected, (self._product, tile))
+            return microseconds(work) / len(self._weights)
 
 
-def tune(product: Product) -> dict[str, Any]:
-    trial = Trial(product)
-    cublas = trial.time(None, can_chain())
-    tried = {each: trial.time(each, can_chain()) for each in candidates(product)}
-    tile = min(tried, key=tried.__getitem__, default=None)
-    fastest = tried.get(tile, cublas)
-    chosen = tile if fastest < MARGIN * cublas else None
-    times = {"cublas": cublas, "ours": fastest, "chosen": fastest if chosen else cublas}
-    times["unchained"] = trial.time(chosen, False)
-    best = sorted(tried.items(), key=lambda each: each[1])[:6]
-    print(product, times, *(f"\n  {tuple(each)} {time}" for each, time in best), flush=True)
-    return {"product": product._asdict(), "tile": chosen and chosen._asdict(), "microseconds": times}
+def tune(chosen: Iterable[Product]) -> Iterator[dict[str, Any]]:
+    known: dict[Product, Choice] = {}
+    for product in chosen:
+        trial = Trial(product, known)
+        # A card slows down as it warms, so the finalists run again, there and back.
+        finalists = [None, *sorted(candidates(product), key=lambda each: trial.time(each, can_chain()))[:FINALISTS]]
+        tried = dict.fromkeys(finalists, 0.0)
+        for each in (*finalists, *reversed(finalists)):
+            tried[each] += trial.time(each, can_chain()) / 2
+        tile = known[product] = min(tried, key=lambda each: tried[each] * (MARGIN if each is None else 1))
+        times = {"without": tried[None], "chosen": tried[tile], "unchained": trial.time(tile, False)}
+        print(product, *(f"{each and tuple(each)} {time:.2f};" for each, time in tried.items()), flush=True)
+        rounded = {name: round(time, 2) for name, time in times.items()}
+        yield {"product": product._asdict(), "tile": tile and tile._asdict(), "microseconds": rounded}

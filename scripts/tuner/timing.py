@@ -17,8 +17,8 @@ from fusegraph.kernels.tuning import Tuning
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float16)
-BYTES_READ = 400 << 20  # by one graph: several times any L2 cache
-MOST_COPIES, REPLAYS = 96, 7
+BYTES_READ = 256 << 20  # by one graph: several times any L2 cache
+MOST_COPIES, REPLAYS = 64, 5
 MOST_ERROR = 0.02  # of the result's norm; bfloat16's rounding is a fifth of it
 
 

@@ -80,8 +80,9 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
         for rows, tile in ((4, None), (1, Tile(2, 1024, 4, 1)), (4, Tile(32, 64, 4, 3))):
             multiply(hidden[:rows], matrix, bias, gated, tile)
     qkv, pool = torch.zeros(32, heads + 2 * kv_heads, dim, dtype=dtype), torch.zeros(32, 2, kv_heads, dim, dtype=dtype)
+    x, projection = torch.zeros(32, 8, dtype=dtype), torch.zeros(qkv[0].numel(), 8, dtype=dtype)
     for norms in (None, HeadNorms(weight, weight, 1e-6)):
-        ops.rope_and_store(qkv, torch.zeros(8, dim), ints(32), pool, ints(32), norms)
+        ops.project_and_store(x, projection, None, torch.zeros(8, dim), ints(32), pool, ints(32), norms)
     for sequences, more in ((32, {}), (1, {}), (32, {"tail": ints(32, 2)}), (4, {"starts": ints(5)})):
         ops.attend(qkv[:, :heads], pool, KvView(ints(2, 8), ints(sequences), ints(sequences), ints(32), **more))
     for width in (4, 256):

@@ -9,12 +9,15 @@ from fusegraph.kernels import products, products_triton, tuning
 from fusegraph.kernels.attention import Branches, KvView
 from fusegraph.kernels.hopper import attention, compiler, launch
 from fusegraph.kernels.hopper import products as hopper_products
-from fusegraph.kernels.tuning import Attending, AttentionTile, HopperTile, Tuning
+from fusegraph.kernels.ops import REFERENCE
+from fusegraph.kernels.rope import HeadNorms
+from fusegraph.kernels.tuning import Attending, AttentionTile, HopperTile, Product, Tuning
 from tests.kernels.conftest import Target
 from tests.kernels.test_attention import check, paged
 
 WIDE, SHARED = HopperTile(128, 192, 3), HopperTile(128, 256, 4, sharers=2)
 SMALL, SPLIT, BOTH = HopperTile(32, 64, 4), HopperTile(32, 64, 3, splits=4), HopperTile(64, 128, 4, 2, 2)
+HEAD = HopperTile(128, 128, 7, sharers=2)
 HEADS = [(16, 8), (9, 3), (2, 2), (7, 1)]
 
 
@@ -27,7 +30,9 @@ def hopper(request, monkeypatch):
     monkeypatch.setattr(tuning, "of_device", lambda device: Tuning(True, {}, loads, frozenset(loads)))
     target, original = Target("cuda", request.param), launch.Kernel.launch
     target.launched = []
-    monkeypatch.setattr(launch.Kernel, "launch", lambda *given: target.launched.append(given[0].name) or original(*given))
+    monkeypatch.setattr(
+        launch.Kernel, "launch", lambda *given: target.launched.append(given[0].name) or original(*given)
+    )
     return target
 
 
@@ -48,6 +53,29 @@ def test_products(hopper, tile, gated, biased):
     for size in sizes:
         check_product(hopper, *size, tile, gated, biased)
     assert hopper.launched == ["hopper_product"] * len(sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(
+    ("tile", "tokens", "heads", "kv_heads", "dim"),
+    [(HEAD, 1100, 16, 8, 128), (HEAD, 5, 1, 1, 128), (HopperTile(32, 128, 3), 41, 9, 3, 128), (HEAD, 5, 4, 2, 64)],
+)
+def test_a_product_rotates_and_stores_heads_of_128(hopper, monkeypatch, tile, tokens, heads, kv_heads, dim, normed):
+    monkeypatch.setattr(tuning, "of_device", lambda device: Tuning(True, {Product(2048, 1, 1, False, True): tile}))
+    x, weight = hopper.random(tokens, 200), hopper.random((heads + 2 * kv_heads) * dim, 200) / 14
+    bias = None if normed else hopper.random(len(weight))
+    pool, angles = hopper.random(tokens + 9, 2, kv_heads, dim), hopper.random(50, dim // 2).float()
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+    norms = HeadNorms(hopper.random(dim), hopper.random(dim), 0.1) if normed else None
+    positions = hopper.ints(torch.randint(50, (tokens,), generator=hopper.generator))
+    slots = hopper.ints(torch.randperm(len(pool), generator=hopper.generator)[:tokens])
+    wide, expected_pool = (x.float(), weight.float(), None if normed else bias.float()), pool.float()
+    expected = REFERENCE.project_and_store(*wide, rotations, positions, expected_pool, slots, norms)
+    qkv = hopper.ops.project_and_store(x, weight, bias, rotations, positions, pool, slots, norms)
+    hopper.assert_close(qkv[:, :heads], expected[:, :heads])
+    hopper.assert_close(pool, expected_pool)
+    assert hopper.launched == ["hopper_product"] * (dim == 128)
 
 
 @pytest.mark.gpu
@@ -134,10 +162,11 @@ def test_a_chain_that_reuses_its_buffers_replays_to_the_same_bits(hopper, tokens
     [
         attention.kernel(False, 4, 8, torch.bfloat16),
         attention.kernel(True, 3, 2, torch.float16),
-        hopper_products.kernel(SHARED, True, False, torch.bfloat16),
-        hopper_products.kernel(BOTH, False, True, torch.float16),
+        hopper_products.kernel(SHARED, torch.bfloat16, gated=True, biased=False, rotated=False),
+        hopper_products.kernel(HEAD, torch.bfloat16, gated=False, biased=False, rotated=True),
+        hopper_products.kernel(BOTH, torch.float16, gated=False, biased=True, rotated=False),
     ],
-    ids=["prefill", "beams", "gated", "split"],
+    ids=["prefill", "beams", "gated", "rotated", "split"],
 )
 def test_a_kernel_compiles_with_no_spill_and_no_loss_of_overlap(kernel):
     """The assembler only warns when it has to wait after each product, or to ignore a change of registers."""

@@ -26,14 +26,15 @@ def test_silu_mul(target, width):
     ("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True), (2, 2, 24, True)]
 )
 def test_rope_rotates_queries_and_writes_only_its_slots(target, heads, kv_heads, dim, normed):
-    qkv, pool = target.random(4, heads + 2 * kv_heads, dim), target.random(40, 2, kv_heads, dim)
+    x, pool = target.random(4, 16), target.random(40, 2, kv_heads, dim)
+    weight, bias = target.random((heads + 2 * kv_heads) * dim, 16) / 4, target.random((heads + 2 * kv_heads) * dim)
     angles = target.random(50, dim // 2).float()
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
     norms = HeadNorms(target.random(dim), target.random(dim), 0.1) if normed else None
     positions, slots = target.ints([7, 0, 49, 7]), target.ints([39, 16, 0, 21])
-    expected_qkv, expected_pool = qkv.clone(), pool.clone()
-    REFERENCE.rope_and_store(expected_qkv, rotations, positions, expected_pool, slots, norms)
-    target.ops.rope_and_store(qkv, rotations, positions, pool, slots, norms)
+    expected_pool = pool.clone()
+    expected_qkv = REFERENCE.project_and_store(x, weight, bias, rotations, positions, expected_pool, slots, norms)
+    qkv = target.ops.project_and_store(x, weight, bias, rotations, positions, pool, slots, norms)
     target.assert_close(qkv[:, :heads], expected_qkv[:, :heads])
     target.assert_close(pool, expected_pool)
 

@@ -12,7 +12,7 @@ from fusegraph.kernels.chain_triton import chained, take_turn
 from fusegraph.kernels.tuning import Attending, AttentionTile
 from fusegraph.plan import PAGE_TOKENS
 
-MAX_SPLITS = 32
+MAX_SPLITS, FEW_SPLITS, MERGED_PAIRS = 32, 4, 8
 PAGE = tl.constexpr(PAGE_TOKENS)
 NOTHING = tl.constexpr(-1e30)  # the peak score before any key; finite, so that differences of it are not NaN
 
@@ -137,6 +137,36 @@ def _merge(
     tl.store(out + pair * DIM + dims, total / mass, mask=in_head)
 
 
+@triton.jit(do_not_specialize=["pairs", "splits"])
+def _merge_few(
+    parts: tl.tensor,
+    part_scores: tl.tensor,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Few splits come of many pairs. With a program for each, starting the programs would take longest."""
+    take_turn(CHAINED)
+    pair = tl.program_id(0).to(tl.int64) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)[:, None]
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    first = tl.minimum(pair, pairs - 1) * splits
+    peak = tl.load(part_scores + first)
+    for split in tl.static_range(1, BLOCK_SPLITS):
+        peak = tl.maximum(peak, tl.load(part_scores + first + split, mask=split < splits, other=NOTHING))
+    total = tl.zeros([BLOCK_PAIRS, BLOCK_D], tl.float32)
+    mass = tl.zeros([BLOCK_PAIRS, 1], tl.float32)
+    for split in tl.static_range(BLOCK_SPLITS):
+        weight = tl.exp2(tl.load(part_scores + first + split, mask=split < splits, other=float("-inf")) - peak)
+        total += weight * tl.load(parts + (first + split) * DIM + dims, mask=(split < splits) & (dims < DIM), other=0.0)
+        mass += weight
+    tl.store(out + pair * DIM + dims, total / mass, mask=(pair < pairs) & (dims < DIM))
+
+
 def merge(
     query: Tensor,
     pool: Tensor,
@@ -147,14 +177,20 @@ def merge(
     shape: dict[str, float],
 ) -> None:
     tokens, heads, splits = scores.shape
+    if tail is None and splits <= FEW_SPLITS:
+        _merge_few[(triton.cdiv(tokens * heads, MERGED_PAIRS),)](
+            *(parts, scores, out, tokens * heads, splits, shape["DIM"], shape["BLOCK_D"], MERGED_PAIRS, FEW_SPLITS),
+            **chained(query.device),
+        )
+        return
     tail_length = 0 if tail is None else tail.shape[1]
     _merge[tokens, heads](
         *(query, pool, parts, scores, tail, out, splits, tail_length),
         **shape,
-        BLOCK_SPLITS=MAX_SPLITS if splits > 4 else 4,
+        BLOCK_SPLITS=MAX_SPLITS if splits > FEW_SPLITS else FEW_SPLITS,
         BLOCK_TAIL=tail_length and max(triton.next_power_of_2(tail_length), 8),
         **chained(query.device),
-        num_warps=4 if splits > 4 else 1,
+        num_warps=4 if splits > FEW_SPLITS else 1,
     )
 
 

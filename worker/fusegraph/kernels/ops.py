@@ -36,7 +36,9 @@ class Ops:
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     gated_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, rope.HeadNorms | None], None]
+    project_and_store: Callable[
+        [Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor, rope.HeadNorms | None], Tensor
+    ]
     partial_rope_and_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, rope.HeadNorms], Tensor]
     sigmoid_gate: Callable[[Tensor, Tensor], Tensor]
     route: Callable[[Tensor, int, bool], experts.Routes]
@@ -66,7 +68,7 @@ REFERENCE = Ops(
     add_rms_norm=norm.add_rms_norm,
     linear=products.linear,
     gated_linear=products.gated_linear,
-    rope_and_store=rope.rope_and_store,
+    project_and_store=rope.project_and_store,
     partial_rope_and_store=gate.partial_rope_and_store,
     sigmoid_gate=gate.sigmoid_gate,
     route=experts.route,

@@ -141,15 +141,15 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: 
     return out
 
 
-def _tuned(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+def tile_for(x: Tensor, weight: Tensor, gated: bool = False, rotated: bool = False) -> Tile | HopperTile | None:
     fits = x.dim() == 2 and x.numel() > 0 and x.element_size() == 2 and weight.is_contiguous()  # as was measured
-    product = Product(len(x), len(weight) // (1 + gated), weight.shape[1], gated)
-    return multiply(x, weight, bias, gated, tuning.of_device(x.device).tile(product) if fits else None)
+    product = Product(len(x), len(weight) // (1 + gated), weight.shape[1], gated, rotated)
+    return tuning.of_device(x.device).tile(product) if fits else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _tuned(x, weight, bias, False)
+    return multiply(x, weight, bias, False, tile_for(x, weight))
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _tuned(x, weight, bias, True)
+    return multiply(x, weight, bias, True, tile_for(x, weight, gated=True))

@@ -1,4 +1,4 @@
-"""All that lies between the QKV product and attention: head norms, rotary embedding and the cache write."""
+"""The QKV product and all that lies between it and attention: head norms, rotary embedding and the cache write."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusegraph.kernels.norm import rms_norm
+from fusegraph.kernels.products import linear
 
 
 class HeadNorms(NamedTuple):
@@ -33,3 +34,19 @@ def rope_and_store(
     low, high = rotated.chunk(2, dim=-1)
     qkv[:, : heads + kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
     pool.flatten(1, 2)[slots] = qkv[:, heads:]
+
+
+def project_and_store(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rotations: Tensor,
+    positions: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    norms: HeadNorms | None,
+) -> Tensor:
+    """The product as `rope_and_store` leaves it."""
+    qkv = linear(x, weight, bias).view(len(x), -1, pool.shape[3])
+    rope_and_store(qkv, rotations, positions, pool, slots, norms)
+    return qkv

@@ -5,7 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusegraph.kernels.chain_triton import chained, take_turn
+from fusegraph.kernels.products_triton import linear, tile_for
 from fusegraph.kernels.rope import HeadNorms
+from fusegraph.kernels.tuning import HopperTile
 
 BLOCK_HEADS = 16
 
@@ -91,3 +93,24 @@ def rope_and_store(
         NORM=norms is not None,
         **chained(qkv.device),
     )
+
+
+def project_and_store(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rotations: Tensor,
+    positions: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    norms: HeadNorms | None,
+) -> Tensor:
+    if isinstance(tile := tile_for(x, weight, rotated=True), HopperTile):
+        from fusegraph.kernels.hopper import products  # needs a CUDA build of torch
+
+        rope = products.rope_of(rotations, positions, pool, slots, norms)
+        if rope is not None and products.fits(x, weight, False, tile):
+            return products.multiply(x, weight, bias, False, tile, rope).view(len(x), -1, pool.shape[3])
+    qkv = linear(x, weight, bias).view(len(x), -1, pool.shape[3])
+    rope_and_store(qkv, rotations, positions, pool, slots, norms)
+    return qkv

@@ -41,6 +41,7 @@ class Product(NamedTuple):
     outputs: int  # of the result, so half the weight's rows if it is gated
     inputs: int
     gated: bool
+    rotated: bool = False  # all of `rope.project_and_store` in one kernel; without a tile it takes two
 
 
 class AttentionTile(NamedTuple):
@@ -67,8 +68,8 @@ class Tuning:
 
     def tile(self, product: Product) -> Tile | HopperTile | None:
         """That of the most similar matrix, among those measured at the next number of rows."""
-        rows = min(product.rows, MANY_ROWS)
-        kin = [each for each in self.tiles if each.rows >= rows and each.gated == product.gated]
+        rows, kind = min(product.rows, MANY_ROWS), (product.gated, product.rotated)
+        kin = [each for each in self.tiles if each.rows >= rows and (each.gated, each.rotated) == kind]
 
         def distance(other: Product) -> tuple[int, float]:
             return other.rows, math.hypot(

@@ -41,9 +41,8 @@ class Attention:
         return self._stored(x, batch, state)[:, : self.heads]
 
     def _stored(self, x: Tensor, batch: Batch, pool: Tensor) -> Tensor:
-        qkv = self.qkv(x).view(len(x), -1, self.head_dim)
-        self.ops.rope_and_store(qkv, self.rotations, batch.view.positions, pool, batch.slots, self.norms)
-        return qkv
+        weight, bias, positions = self.qkv.weight, self.qkv.bias, batch.view.positions
+        return self.ops.project_and_store(x, weight, bias, self.rotations, positions, pool, batch.slots, self.norms)
 
 
 @dataclass(frozen=True, slots=True)

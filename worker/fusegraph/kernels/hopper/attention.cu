@@ -6,7 +6,7 @@
 // 2407.08608). The beams' own ancestors are gathered into blocks with negative numbers, where key `j` belongs to the
 // item's beam `j % TOKENS`.
 
-constexpr int DIM = 128, SIDE = 128, TOKENS = SIDE / GROUP, SLOT = 2 * KV_HEADS * DIM;
+constexpr int DIM = 128, SIDE = 128, STAGES = 3, TOKENS = SIDE / GROUP, SLOT = 2 * KV_HEADS * DIM;
 constexpr int TILE_BYTES = SIDE * DIM * 2, PAGE_BYTES = PAGE * DIM * 2;
 constexpr int EIGHT_ROWS = 2048, HALF_ROW = 1024;  // a tile is [16][2 halves][8 rows][64], so a page is one copy
 constexpr float SCALE = 1.44269504f * 0.0883883476f, NOTHING = -1e30f;  // as in attention_parts_triton.py
@@ -297,7 +297,7 @@ INLINE void consume(const Arguments& given) {
         if (lane == 0) arrive(empty(tile));
     };
     Ring<STAGES> ring;
-    if (TURNS && group == 1) pass(TURN, 256);
+    if (group == 1) pass(TURN, 256);
     for (int turn = 0;; turn ^= 1) {
         const Item& item = notes().items[turn];
         wait(full(0), turn);
@@ -361,16 +361,15 @@ INLINE void consume(const Arguments& given) {
             for (int block = begin + 1; block < stop; ++block) {
                 const int values = tile_of(VALUES, ring.stage), phase = ring.phase;
                 ring.advance();
-                if (TURNS) meet(TURN + group, 256);
+                meet(TURN + group, 256);
                 score(tile_of(KEYS, ring.stage));
                 await(values, phase, block - 1);
                 mix(values);
-                if (TURNS) pass(TURN + 1 - group, 256);
+                pass(TURN + 1 - group, 256);
                 wait_for_products<1>();
                 weigh(block);
-                if (OVERLAP) await_keys_after(block);  // a loop, which also keeps the assembler from moving the next wait up
+                await_keys_after(block);  // a loop, which also keeps the assembler from moving the next wait up
                 wait_for_products<0>();
-                if (!OVERLAP) await_keys_after(block);
                 pin(total), pin(weights);
                 release(values);
                 round_weights();

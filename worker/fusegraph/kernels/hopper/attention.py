@@ -14,9 +14,10 @@ from fusegraph.kernels.hopper.launch import MOST_SHARED_BYTES, Kernel, address, 
 from fusegraph.plan import PAGE_TOKENS
 
 DIM, SIDE = 128, 128
-_POINTERS = "queries pool out part_scores page_table rows contexts positions starts ancestors lanes strides depths tickets"
+_POINTERS = (
+    "queries pool out part_scores page_table rows contexts positions starts ancestors lanes strides depths tickets"
+)
 _NUMBERS = "sequences tokens splits query_stride table_stride ancestors_stride"
-EXTRA = {"STAGES": 3, "TURNS": 1, "OVERLAP": 1}
 
 
 class _Arguments(ctypes.Structure):
@@ -28,8 +29,8 @@ class _Arguments(ctypes.Structure):
 
 @cache
 def kernel(beams: bool, group: int, kv_heads: int, dtype: torch.dtype) -> Kernel:
-    constants = {"BEAMS": beams, "GROUP": group, "KV_HEADS": kv_heads, "PAGE": PAGE_TOKENS, **EXTRA}
-    source = source_of("attention", dtype, SIDE, constants | {"SHARED_BYTES": MOST_SHARED_BYTES})
+    constants = {"BEAMS": beams, "GROUP": group, "KV_HEADS": kv_heads, "PAGE": PAGE_TOKENS}
+    source = source_of(["attention.cu"], dtype, SIDE, constants | {"SHARED_BYTES": MOST_SHARED_BYTES})
     return Kernel("hopper_attention", source, 384, MOST_SHARED_BYTES)
 
 

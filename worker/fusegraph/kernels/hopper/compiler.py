@@ -1,7 +1,7 @@
 """From a source file and its constants to a cubin, by NVRTC, which comes with torch's CUDA builds."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,11 +27,14 @@ def checked(returned: tuple[Any, ...]) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def source_of(name: str, dtype: torch.dtype, columns: int, constants: Mapping[str, int]) -> str:
+def source_of(files: Sequence[str], dtype: torch.dtype, columns: int, constants: Mapping[str, int]) -> str:
     """`columns` is the width of its products."""
-    head = [f'#define TYPE "{TYPES[dtype]}"', *(f"constexpr int {key} = {value:d};" for key, value in constants.items())]
-    common, own = ((FOLDER / file).read_text() for file in ("common.cuh", f"{name}.cu"))
-    return "\n".join([*head, common, _multiply(columns), f'#line 1 "{name}.cu"', own])
+    head = [
+        f'#define TYPE "{TYPES[dtype]}"',
+        *(f"constexpr int {key} = {value:d};" for key, value in constants.items()),
+    ]
+    common, *own = (f'#line 1 "{file}"\n{(FOLDER / file).read_text()}' for file in ("common.cuh", *files))
+    return "\n".join([*head, common, _multiply(columns), *own])
 
 
 def _multiply(columns: int) -> str:
@@ -55,7 +58,7 @@ INLINE void multiply(float (&sums)[{count}], const u32* left, u64 right, int add
 
 
 def compile_source(source: str) -> Compiled:
-    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"common.cuh", 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(_OPTIONS), list(_OPTIONS))
         log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))

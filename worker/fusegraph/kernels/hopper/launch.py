@@ -30,14 +30,16 @@ class Kernel:
         function, _ = _load(self, device)
         _enter(device)
         values = [_value(each) for each in arguments]
-        addresses = [each.getPtr() if isinstance(each, driver.CUtensorMap) else ctypes.addressof(each) for each in values]
+        addresses = [
+            each.getPtr() if isinstance(each, driver.CUtensorMap) else ctypes.addressof(each) for each in values
+        ]
         table = (ctypes.c_void_p * len(addresses))(*addresses)
         config = _config(self, blocks, tuning.of_device(device).dependent_launch)
         config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
 
     def resident(self, device: torch.device) -> int:
-        """The blocks that run at once, with at most one on each multiprocessor."""
+        """The blocks that run at once."""
         return _load(self, device)[1]
 
 
@@ -101,8 +103,8 @@ def _load(kernel: Kernel, device: torch.device) -> tuple[Any, int]:
     function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
-    clusters = torch.cuda.get_device_properties(device).multi_processor_count // kernel.cluster
     if kernel.cluster > 1:
-        config = _config(kernel, clusters * kernel.cluster, False)
-        clusters = min(clusters, checked(driver.cuOccupancyMaxActiveClusters(function, config)))
-    return function, clusters * kernel.cluster
+        clusters = checked(driver.cuOccupancyMaxActiveClusters(function, _config(kernel, kernel.cluster, False)))
+        return function, clusters * kernel.cluster
+    each = checked(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, kernel.threads, kernel.shared_bytes))
+    return function, each * torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,4 +1,5 @@
-// out = x @ weight.T, or with GATED silu(gate) * up. One warp copies, and a warpgroup multiplies for each 64 rows.
+// out = x @ weight.T; with GATED silu(gate) * up, and with ROTATED all of `rope.cuh`. One warp copies, and a warpgroup
+// multiplies for each 64 rows.
 //
 // A tile is ROWS rows of x by COLUMNS rows of the weights, half of which are gates if GATED. A cluster has
 // SHARERS * SPLITS blocks. Sharers take adjacent rows, and each copies half of the weights to both. Splits take a part
@@ -14,6 +15,7 @@ constexpr int BAND = 16 / SHARERS;  // tiles down a band, which is swept from le
 // With fewer than 64 rows the tensor cores read on into the weights, for results that nobody stores.
 static_assert(STAGE_BYTES >= 64 * DEPTH * 2 && BARRIERS + 16 * STAGES + 8 <= SHARED_BYTES);
 static_assert(OUTPUTS % (SPLITS > 1 ? 8 * SPLITS : 32) == 0 && SHARERS <= 2);
+static_assert(!ROTATED || (COLUMNS == 128 && SPLITS == 1 && !GATED));
 
 INLINE u32 full(int stage) { return shared_start() + BARRIERS + 8 * stage; }
 
@@ -31,6 +33,12 @@ struct Share {
         const int steps = divide_up(inputs, DEPTH);
         first = steps * split / SPLITS, last = steps * (split + 1) / SPLITS;
     }
+
+    INLINE int tiles() const { return down * across; }
+
+    INLINE static int first_tile() { return blockIdx.x / CLUSTER; }
+
+    INLINE static int after(int tile) { return tile + gridDim.x / CLUSTER; }
 
     // A tile's first output and first row.
     INLINE int2 corner(int tile) const {
@@ -66,13 +74,13 @@ INLINE void produce(const Share& share, const TensorMap& x, const TensorMap& wei
         }
     };
     int early = min(STAGES, share.last - share.first);
-    const int first_output = share.corner(blockIdx.x / CLUSTER).x;
+    const int first_output = share.corner(share.first_tile()).x;
     for (int stage = 0; stage < early; ++stage) copy_weights(stage, share.first + stage, first_output);
     asm volatile("prefetch.tensormap [%0];" ::"l"(&x) : "memory");
     wait_for_last_kernel();
 
     Ring<STAGES> ring;
-    for (int tile = blockIdx.x / CLUSTER; tile < share.down * share.across; tile += gridDim.x / CLUSTER) {
+    for (int tile = share.first_tile(); tile < share.tiles(); tile = share.after(tile)) {
         const int2 corner = share.corner(tile);
         for (int step = share.first; step < share.last; ++step, ring.advance()) {
             if (early > 0) {
@@ -118,6 +126,8 @@ struct Result {
     const u16* bias;
     int rows, outputs;
 
+    INLINE u16* row(int index) const { return out + i64(index) * outputs; }
+
     INLINE float biased(float sum, int output, int half) const {
         return BIASED && output < outputs ? sum + widen(__ldg(bias + half * outputs + output)) : sum;
     }
@@ -127,13 +137,19 @@ struct Result {
     }
 };
 
-INLINE void store(const Result& result, int2 corner, float (&sums)[COLUMNS / 2]) {
-    const int quad = threadIdx.x % 4, row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-    constexpr int UP = GATED ? OUTPUTS / 2 : 0;
-    const auto value = [&](int i) {
-        const int output = corner.x + i / 4 * 8 + 2 * quad + i % 2;
-        return result.finish(result.biased(sums[i], output, 0), result.biased(sums[i + UP], output, GATED));
-    };
+INLINE int own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+INLINE void add_bias(const Result& result, int2 corner, float (&sums)[COLUMNS / 2]) {
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
+        const int output = corner.x + i / 4 * 8 % OUTPUTS + threadIdx.x % 4 * 2 + i % 2;
+        sums[i] = result.biased(sums[i], output, i / (OUTPUTS / 2));
+    }
+}
+
+// `target(half)` is where the tile's part of one of this thread's two rows goes.
+template <typename Target>
+INLINE void store(const Result& result, int2 corner, const float (&sums)[COLUMNS / 2], Target target) {
+    const auto value = [&](int i) { return result.finish(sums[i], sums[i + GATED * OUTPUTS / 2]); };
     UNROLL for (int first = 0; first < OUTPUTS / 32 * 32; first += 32) {
         UNROLL for (int half = 0; half < 2; ++half) {
             u32 pairs[4];
@@ -142,9 +158,38 @@ INLINE void store(const Result& result, int2 corner, float (&sums)[COLUMNS / 2])
                 pairs[j] = pack(value(i), value(i + 1));
             }
             const uint4 eight = gather_quad(pairs);
-            const int at = corner.y + row + 8 * half, output = corner.x + first + 8 * quad;
-            if (row < ROWS && at < result.rows && output < result.outputs)
-                *reinterpret_cast<uint4*>(result.out + i64(at) * result.outputs + output) = eight;
+            const int column = first + threadIdx.x % 4 * 8;
+            if (own_row() < ROWS && corner.y + own_row() + 8 * half < result.rows && corner.x + column < result.outputs)
+                *reinterpret_cast<uint4*>(target(half) + column) = eight;
+        }
+    }
+}
+
+// Queries go to the result, and keys and values to the pool.
+template <int COUNT>
+INLINE void project_heads(const Share& share, const Result& result, const Rope& rope, float (&sums)[COUNT]) {
+    if constexpr (ROTATED) {
+        Ring<STAGES> ring;
+        const int keys = result.outputs - 256 * rope.kv_heads, values = keys + 128 * rope.kv_heads;
+        wait_for_last_kernel();
+        Tokens next(rope, share.corner(share.first_tile()).y + own_row(), result.rows);
+        for (int tile = share.first_tile(); tile < share.tiles(); tile = share.after(tile)) {
+            const int2 corner = share.corner(tile);
+            const Tokens tokens = next;
+            float angles[COUNT];
+            if (corner.x < values) load_angles(rope, tokens, angles);
+            if (share.after(tile) < share.tiles())
+                next = Tokens(rope, share.corner(share.after(tile)).y + own_row(), result.rows);
+            sum_tile(share, ring, sums);
+            add_bias(result, corner, sums);
+            if (corner.x < values) {
+                if (rope.key_norm) normalize(sums, corner.x < keys ? rope.query_norm : rope.key_norm, rope.eps);
+                rotate(sums, angles);
+            }
+            store(result, corner, sums, [&](int half) {
+                u16* const cached = rope.pool + i64(tokens.slot[half]) * 256 * rope.kv_heads + corner.x - keys;
+                return corner.x < keys ? result.row(corner.y + own_row() + 8 * half) + corner.x : cached;
+            });
         }
     }
 }
@@ -169,7 +214,7 @@ INLINE void send_parts(const Share& share, float (&sums)[COLUMNS / 2]) {
 }
 
 INLINE void store_parts(const Share& share, const Result& result, int2 corner) {
-    const int row = corner.y + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    const int row = corner.y + own_row();
     wait(parts_full(), 0);
     UNROLL for (int group = 0; group < OWNED; ++group) {
         const int output = corner.x + (share.split * OWNED + group) * 8 + threadIdx.x % 4 * 2;
@@ -185,14 +230,14 @@ INLINE void store_parts(const Share& share, const Result& result, int2 corner) {
             const u32 pair = pack(result.finish(sums[0][i], sums[GATED][i]),
                                   result.finish(sums[0][i + 1], sums[GATED][i + 1]));
             if (row + 4 * i < result.rows && output < result.outputs)
-                *reinterpret_cast<u32*>(result.out + i64(row + 4 * i) * result.outputs + output) = pair;
+                *reinterpret_cast<u32*>(result.row(row + 4 * i) + output) = pair;
         }
     }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 32)
 hopper_product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, u16* out, const u16* bias,
-               int rows, int outputs, int inputs) {
+               int rows, int outputs, int inputs, const __grid_constant__ Rope rope) {
     release_next_kernel();
     if (threadIdx.x == 0) {
         UNROLL for (int stage = 0; stage < STAGES; ++stage) {
@@ -208,18 +253,25 @@ hopper_product(const __grid_constant__ TensorMap x, const __grid_constant__ Tens
 
     const Share share(rows, outputs, inputs);
     const Result result{out, bias, rows, outputs};
+    float sums[COLUMNS / 2];
     if (warp_index() == WARPS) {
         if (threadIdx.x % 32 == 0) produce(share, x, weight, outputs);
         __syncwarp();
+    } else if (ROTATED) {
+        project_heads(share, result, rope, sums);
     } else {
         Ring<STAGES> ring;
-        float sums[COLUMNS / 2];
-        for (int tile = blockIdx.x / CLUSTER; tile < share.down * share.across; tile += gridDim.x / CLUSTER) {
+        for (int tile = share.first_tile(); tile < share.tiles(); tile = share.after(tile)) {
             sum_tile(share, ring, sums);
-            if (SPLITS == 1) store(result, share.corner(tile), sums);
-            else if (threadIdx.x < HOLDERS) send_parts(share, sums);
+            if (SPLITS == 1) {
+                const int2 corner = share.corner(tile);
+                add_bias(result, corner, sums);
+                store(result, corner, sums, [&](int half) { return result.row(corner.y + own_row() + 8 * half) + corner.x; });
+            } else if (threadIdx.x < HOLDERS) {
+                send_parts(share, sums);
+            }
         }
     }
-    if (SPLITS > 1 && threadIdx.x < HOLDERS) store_parts(share, result, share.corner(blockIdx.x / CLUSTER));
+    if (SPLITS > 1 && threadIdx.x < HOLDERS) store_parts(share, result, share.corner(share.first_tile()));
     if (CLUSTER > 1) meet_cluster();  // no block may end while another can still write to it
 }
