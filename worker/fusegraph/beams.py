@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusegraph.arena import Fields, make_arena
 from fusegraph.kernels import selection
+from fusegraph.kernels.picks import LaneTable
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,3 +49,7 @@ class Beams:
         self.tries: dict[int, Tensor] = {}
         self.table = selection.SearchTable(views["settings"], views["changes"], self.tries)
         self.table.settings[0, selection.STRIDE] = 1
+
+    @property
+    def lane_table(self) -> LaneTable:
+        return LaneTable(self.table.settings, self.stop_ids, self.candidates, self.ancestors)

@@ -13,13 +13,10 @@ from torch import Tensor
 from fusegraph.arena import tensors_of
 from fusegraph.batch import Batch
 from fusegraph.beams import Beams
-from fusegraph.decoding.inputs import counting
 from fusegraph.decoding.shapes import BeamStep, FirstPick
 from fusegraph.graphs.outputs import LogitsBuffers
-from fusegraph.kernels import selection
 from fusegraph.kernels.attention import Branches, KvView
 from fusegraph.kernels.ops import Ops
-from fusegraph.kernels.selection import ENDED, NODES, PARENTS, SCORES, TOKENS
 from fusegraph.models.dense import DenseModel
 from fusegraph.state import named
 
@@ -41,58 +38,18 @@ class BeamDecoder:
 
     def first_pick(self, shape: FirstPick) -> Iterator[None]:
         lanes = self.beams.members[: shape.searches]
-        hidden = self.last_hidden.index_select(0, self.beams.table.settings[:, selection.ROW][lanes])
-        scores = (lanes[:, None] > 0).float().log()
-        self._pick(shape, lanes, hidden, scores, torch.zeros_like(lanes)[:, None], 2 * self.beams.layout.max_width)
+        hidden, scores, nodes = self.ops.read_roots(self.beams.lane_table, lanes, self.last_hidden)
+        self._pick(shape, lanes, hidden, scores, nodes, 2 * self.beams.layout.max_width)
         yield from ()
 
     def step(self, shape: BeamStep) -> Iterator[None]:
         lanes = self.beams.members[: shape.searches]
-        settings = self.beams.table.settings.index_select(0, lanes)
-        chosen, scores = self._survivors(lanes, settings, shape.width)
-        hidden = self.model(self._branch(lanes, settings, chosen, scores > -torch.inf), self.state).hidden
+        beams = self.ops.branch(self.beams.lane_table, lanes, shape.width, self.first_tail_slot)
+        branches = Branches(self.beams.ancestors, lanes, beams.strides, beams.depths)
+        view = KvView(self.page_table, beams.rows, beams.prompts, beams.positions, branches=branches)
+        hidden = self.model(Batch(beams.token_ids, beams.slots, view, self.first_tail_slot), self.state).hidden
         yield
-        self._pick(shape, lanes, hidden, scores, chosen[:, NODES].contiguous(), 2 * shape.width)
-
-    def _survivors(self, lanes: Tensor, settings: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """The candidates that go on as beams, and their scores. Also sets the width of the coming pick."""
-        candidates = self.beams.candidates[:, :, : 2 * width].index_select(0, lanes)
-        scores, kept = candidates.view(torch.float32)[:, SCORES], settings[:, selection.WIDTH, None]
-        rank = counting(2 * width, lanes)
-        goes_on = (scores > -torch.inf) & (candidates[:, ENDED] == 0) & (rank < 2 * kept)
-        order = goes_on.cumsum(1, dtype=torch.int32)
-        source = torch.searchsorted(order, rank[:width].expand(len(lanes), -1).contiguous(), right=True)
-        alive = rank[:width] < torch.minimum(kept, order[:, -1:])
-        chosen = candidates.gather(2, (source * alive)[:, None].expand(-1, selection.PLANES, -1)) * alive[:, None]
-        chosen_scores = chosen.view(torch.float32)[:, SCORES].masked_fill(~alive, -torch.inf)
-
-        lowest = chosen_scores[:, :1] - settings.view(torch.float32)[:, selection.MARGIN, None]
-        near = (goes_on & (scores >= lowest)).sum(1, dtype=torch.int32)
-        wanted = near.clamp(settings[:, selection.MIN_WIDTH], settings[:, selection.MAX_WIDTH])
-        wanted = torch.where(settings[:, selection.MONOTONIC] != 0, torch.minimum(wanted, kept[:, 0]), wanted)
-        self.beams.table.settings[:, selection.WIDTH][lanes] = wanted
-        return chosen, chosen_scores
-
-    def _branch(self, lanes: Tensor, settings: Tensor, chosen: Tensor, alive: Tensor) -> Batch:
-        """Give each beam its parent's ancestors and a slot for its new token."""
-        row, prompt, stride, depth = (
-            settings[:, column].clone(memory_format=torch.contiguous_format)
-            for column in (selection.ROW, selection.PROMPT, selection.STRIDE, selection.DEPTH)
-        )
-        ancestors, width = self.beams.ancestors, chosen.shape[2]
-        place, newest = counting(ancestors.shape[1], lanes), ((depth - 1) * stride)[:, None]
-        first_slot = (lanes * len(place) + (self.first_tail_slot - len(place)))[:, None]
-        beam = place % stride[:, None]
-        parent = chosen[:, PARENTS].gather(1, beam.clamp(max=width - 1).long())
-        inherited = ancestors[lanes[:, None], (place - beam + parent).clamp(max=len(place) - 1)]
-        ancestors[lanes] = torch.where(place < newest, inherited, first_slot + place)
-
-        slots = (first_slot + newest + counting(width, lanes)) * alive
-        positions = (prompt + depth - 1)[:, None] * alive
-        view = KvView(
-            self.page_table, row, prompt, positions.flatten(), branches=Branches(ancestors, lanes, stride, depth)
-        )
-        return Batch(chosen[:, TOKENS].flatten(), slots.flatten(), view, self.first_tail_slot)
+        self._pick(shape, lanes, hidden, beams.scores, beams.nodes, 2 * shape.width)
 
     def _pick(
         self, shape: FirstPick | BeamStep, lanes: Tensor, hidden: Tensor, scores: Tensor, nodes: Tensor, count: int
@@ -104,17 +61,9 @@ class BeamDecoder:
         def best(own: slice, first: int) -> Tensor:
             part = own, slice(first, first + beams)
             logits = self.logits.project(shape, hidden[part].flatten(0, 1), self.model.head)
-            found = self.ops.best_continuations(logits, lanes[own], scores[part], nodes[part], self.beams.table, count)
-            if first:
-                found[:, PARENTS] += first
-            return found
+            return self.ops.best_continuations(logits, lanes[own], scores[part], nodes[part], self.beams.table, count)
 
-        groups = [slice(first, first + searches) for first in range(0, len(lanes), searches)]
-        parts = [torch.cat([best(own, first) for own in groups]) for first in range(0, scores.shape[1], beams)]
-        found = parts[0]
-        if len(parts) > 1:
-            found = torch.cat(parts, dim=2)
-            order = found.view(torch.float32)[:, SCORES].topk(count).indices
-            found = found.gather(2, order[:, None].expand(-1, selection.PLANES, -1))
-        found[:, ENDED] |= (found[:, TOKENS, :, None] == self.beams.stop_ids[lanes][:, None]).any(-1)
-        self.beams.candidates[:, :, :count][lanes] = found
+        for own in (slice(first, first + searches) for first in range(0, len(lanes), searches)):
+            parts = [best(own, first) for first in range(0, scores.shape[1], beams)]
+            found = torch.stack(parts) if len(parts) > 1 else parts[0][None]
+            self.ops.keep_candidates(self.beams.lane_table, lanes[own], found, beams)

@@ -18,6 +18,7 @@ from fusegraph.kernels import (
     logprobs,
     ngram,
     norm,
+    picks,
     products,
     rope,
     rounds,
@@ -26,6 +27,7 @@ from fusegraph.kernels import (
 )
 from fusegraph.kernels.delta_beams import Updates
 from fusegraph.kernels.delta_spans import Tails
+from fusegraph.kernels.picks import LaneTable
 from fusegraph.kernels.rounds import Cursor, RowTable
 from fusegraph.kernels.tables import SamplingTable
 
@@ -55,7 +57,10 @@ class Ops:
     draw: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor], Tensor]
     report_logprobs: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     draft_ngrams: Callable[[Tensor, Tensor, Tensor, Tensor, int], None]
+    read_roots: Callable[[LaneTable, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    branch: Callable[[LaneTable, Tensor, int, int], picks.Survivors]
     best_continuations: Callable[[Tensor, Tensor, Tensor, Tensor, selection.SearchTable, int], Tensor]
+    keep_candidates: Callable[[LaneTable, Tensor, Tensor, int], None]
 
     def map(self, change: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Ops":
         return Ops(**{field.name: change(getattr(self, field.name)) for field in fields(self)})
@@ -85,7 +90,10 @@ REFERENCE = Ops(
     draw=sampling.draw,
     report_logprobs=logprobs.report_logprobs,
     draft_ngrams=ngram.draft_ngrams,
+    read_roots=picks.read_roots,
+    branch=picks.branch,
     best_continuations=selection.best_continuations,
+    keep_candidates=picks.keep_candidates,
 )
 
 
