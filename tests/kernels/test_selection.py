@@ -6,11 +6,19 @@ from fusegraph.catalog import build_trie
 from fusegraph.kernels import selection
 from fusegraph.kernels.ops import REFERENCE
 from fusegraph.kernels.selection import NODES, PARENTS, SCORES, TOKENS, SearchTable
+from fusegraph.kernels.selection_top_triton import TURN, top
 from fusegraph.search import FIRST_CHILD
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
 
 PADDING, PLAIN, ADJUSTED, CATALOG, ADJUSTED_CATALOG = range(5)
+
+in_float32 = pytest.mark.parametrize(
+    "target",
+    [("cpu", torch.float32), pytest.param(("cuda", torch.float32), marks=pytest.mark.gpu)],
+    ids=["interpreted", "cuda"],
+    indirect=True,
+)
 
 
 def table_of(target, vocab):
@@ -72,3 +80,33 @@ def test_logits_that_are_not_numbers_still_give_tokens(target):
         found = ops.best_continuations(logits, target.ints([PLAIN, CATALOG]), scores, nodes, table, 4)
         assert (found.view(torch.float32)[:, SCORES] == -torch.inf).all()
         assert not found[:, TOKENS].any()
+
+
+@in_float32
+@pytest.mark.parametrize(
+    ("length", "count"),
+    [
+        *((1, 1), (21, 21), (4500, 8), (700, 40)),
+        *(pytest.param(*each, marks=pytest.mark.gpu) for each in ((311_296, 512), (2**20, 8192))),
+    ],
+)
+def test_the_top_of_a_row_is_the_start_of_a_stable_sort(target, length, count):
+    values = target.random(5, length)
+    values[1] = values[1].mul(2).floor() + 0.5  # many ties
+    values[2] = -1.0
+    values[3, : -count // 2] = -torch.inf  # too few
+    values[4, ::3], values[4, 1::128] = torch.nan, torch.inf
+    expected = values.where(~values.isnan(), -torch.inf).sort(descending=True, stable=True)
+    assert [each.tolist() for each in top(values, count)] == [each[:, :count].tolist() for each in expected]
+
+
+@in_float32
+def test_the_top_of_a_row_whose_best_fill_the_fewest_groups(target):
+    """Then the most keys reach the floor: more than the ranking kernel has programs for, or compares at once."""
+    groups, count, deal = 16, 8, torch.arange(80)[:, None]
+    best = (deal * groups + (torch.arange(count) + deal * (deal + 1) // 2 * TURN.value) % groups).t()
+    values = torch.zeros(2, len(deal) * groups)
+    values[:, best[:-1]] = 2 + torch.rand(2, *best[:-1].shape, generator=target.generator)
+    values[:, best[-1]] = 1
+    expected = values.sort(descending=True, stable=True).indices[:, :count]
+    assert top(values.to(target.device), count)[1].tolist() == expected.tolist()

@@ -13,6 +13,7 @@ from torch import Tensor
 from fusegraph import search
 from fusegraph.kernels import selection
 from fusegraph.kernels.selection import SearchTable
+from fusegraph.kernels.selection_top_triton import top
 
 TILE = 128
 BLOCK_TILES = 32
@@ -178,7 +179,7 @@ def _gather(
     at = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))[:, None]
     tile = tl.load(tiles + index * kept + at, mask=at < kept, other=0)
     row, within = index * beams + tile // ROW_TILES, tl.arange(0, TILE)[None, :]
-    column = (tile % ROW_TILES).to(tl.int32) * TILE + within
+    column = tile % ROW_TILES * TILE + within
     peak, offset = tl.load(offsets + 2 * row), tl.load(offsets + 2 * row + 1)
     alive = offset > float("-inf")
     if _address(settings) == 0:
@@ -209,9 +210,9 @@ def _describe(
     settings = all_settings + tl.load(lanes + index) * COLUMNS
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     score = tl.load(best + index * taken + at, mask=at < taken, other=float("-inf"))
-    real = score > float("-inf")  # nor is NaN
-    place = tl.load(places + index * taken + at, mask=real, other=0).to(tl.int32)
-    tile = tl.load(tiles + index * kept + place // TILE, mask=real, other=0).to(tl.int32)
+    real = score > float("-inf")
+    place = tl.load(places + index * taken + at, mask=real, other=0)
+    tile = tl.load(tiles + index * kept + place // TILE, mask=real, other=0)
     parent, token = tile // ROW_TILES, tile % ROW_TILES * TILE + place % TILE
     node, ended = tl.zeros_like(at), tl.zeros_like(at)
     if _address(settings) != 0:
@@ -242,7 +243,7 @@ def best_continuations(
     _normalize[(rows,)](scores, peaks, sums, offsets, blocks, block_tiles, triton.next_power_of_2(blocks))
 
     kept = min(count, beams * row_tiles)
-    tiles = peaks.view(searches, -1).topk(kept, sorted=False).indices
+    tiles = top(peaks.view(searches, -1), kept)[1]
     gathered = scores.new_empty(searches, kept * TILE)
     _gather[triton.cdiv(kept, GATHERED_TILES), searches](
         logits, lanes, nodes, *tables, beams, offsets, tiles, kept, gathered, vocab, TILE, row_tiles, GATHERED_TILES
@@ -250,7 +251,7 @@ def best_continuations(
     taken = min(count, kept * TILE)
     found = torch.empty(searches, selection.PLANES, count, dtype=torch.int32, device=logits.device)
     _describe[triton.cdiv(count, TILE), searches](
-        *(lanes, nodes, table.settings, beams, tiles, kept, *gathered.topk(taken), taken, found, count),
+        *(lanes, nodes, table.settings, beams, tiles, kept, *top(gathered, taken), taken, found, count),
         *(TILE, row_tiles, TILE),
     )
     return found
