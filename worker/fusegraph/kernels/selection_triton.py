@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusegraph import search
 from fusegraph.kernels import selection
+from fusegraph.kernels.chain_triton import chained, take_turn
 from fusegraph.kernels.selection import SearchTable
 from fusegraph.kernels.selection_top_triton import top
 
@@ -110,7 +111,9 @@ def _peaks(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     row, block = tl.program_id(1).to(tl.int64), tl.program_id(0)
     lane = tl.load(lanes + row // beams).to(tl.int64)
     settings, changes, own = all_settings + lane * COLUMNS, all_changes + lane * 2 * VOCAB, logits + row * VOCAB
@@ -140,8 +143,10 @@ def _normalize(
     BLOCKS: tl.constexpr,
     TILES: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Find what turns a beam's logits into scores, and add it to the beam's peaks."""
+    take_turn(CHAINED)
     row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     sums = all_sums + 2 * (row * BLOCKS + block)
     block_peak = tl.load(sums, mask=block < BLOCKS, other=NOTHING)
@@ -172,7 +177,9 @@ def _gather(
     TILE: tl.constexpr,
     ROW_TILES: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     index = tl.program_id(1).to(tl.int64)
     lane = tl.load(lanes + index).to(tl.int64)
     settings, changes = all_settings + lane * COLUMNS, all_changes + lane * 2 * VOCAB
@@ -205,7 +212,9 @@ def _describe(
     TILE: tl.constexpr,
     ROW_TILES: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     index = tl.program_id(1).to(tl.int64)
     settings = all_settings + tl.load(lanes + index) * COLUMNS
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -238,20 +247,23 @@ def best_continuations(
     blocks = triton.cdiv(vocab, block_tiles * TILE)
     row_tiles = blocks * block_tiles
     peaks, sums, offsets = (scores.new_empty(rows, size) for size in (row_tiles, 2 * blocks, 2))
-    tables = table.settings, table.changes
-    _peaks[blocks, rows](logits, lanes, scores, nodes, *tables, beams, peaks, sums, vocab, TILE, block_tiles)
-    _normalize[(rows,)](scores, peaks, sums, offsets, blocks, block_tiles, triton.next_power_of_2(blocks))
+    tables, chain = (table.settings, table.changes), chained(logits.device)
+    _peaks[blocks, rows](logits, lanes, scores, nodes, *tables, beams, peaks, sums, vocab, TILE, block_tiles, **chain)
+    _normalize[(rows,)](scores, peaks, sums, offsets, blocks, block_tiles, triton.next_power_of_2(blocks), **chain)
 
     kept = min(count, beams * row_tiles)
     tiles = top(peaks.view(searches, -1), kept)[1]
     gathered = scores.new_empty(searches, kept * TILE)
     _gather[triton.cdiv(kept, GATHERED_TILES), searches](
-        logits, lanes, nodes, *tables, beams, offsets, tiles, kept, gathered, vocab, TILE, row_tiles, GATHERED_TILES
+        *(logits, lanes, nodes, *tables, beams, offsets, tiles, kept, gathered),
+        *(vocab, TILE, row_tiles, GATHERED_TILES),
+        **chain,
     )
     taken = min(count, kept * TILE)
     found = torch.empty(searches, selection.PLANES, count, dtype=torch.int32, device=logits.device)
     _describe[triton.cdiv(count, TILE), searches](
         *(lanes, nodes, table.settings, beams, tiles, kept, *top(gathered, taken), taken, found, count),
         *(TILE, row_tiles, TILE),
+        **chain,
     )
     return found
