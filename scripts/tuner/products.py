@@ -49,14 +49,14 @@ def _hopper_tiles(product: Product) -> Iterator[HopperTile]:
     processors = torch.cuda.get_device_properties(DEVICE).multi_processor_count
     tallest = min(max(product.rows, 32), 128)
     heights = {tallest, 64} if 64 < product.rows <= 256 else {tallest}
-    widths = (128,) if product.rotated else (32, 64, 96, 128, 192, 256)
+    widths, fewest = ((128,), 0) if product.rotated else ((32, 64, 96, 128, 192, 256), processors / 3)
     for rows, columns, splits, sharers in itertools.product(heights, widths, (1, 2, 4), (1, 2)):
         outputs = columns // (1 + product.gated)
         blocks = cdiv(product.rows, rows) * cdiv(product.outputs, outputs) * splits
         large = splits == 1 and columns >= 128 and rows == tallest
         if outputs % (32 if splits == 1 else 8 * splits) or (splits > 1 and product.rotated) or splits * sharers > 4:
             continue
-        if rows * sharers > max(product.rows, 32) or blocks < processors / 3 or (blocks > 2 * processors and not large):
+        if rows * sharers > max(product.rows, 32) or blocks < fewest or (blocks > 2 * processors and not large):
             continue
         halved = [HALF_ROOM] * (rows < 128)
         for room in [WHOLE_ROOM] * (blocks <= processors or large) + halved:

@@ -176,13 +176,14 @@ INLINE void project_heads(const Share& share, const Result& result, const Rope& 
         for (int tile = share.first_tile(); tile < share.tiles(); tile = share.after(tile)) {
             const int2 corner = share.corner(tile);
             const Tokens tokens = next;
-            float angles[COUNT];
-            if (corner.x < values) load_angles(rope, tokens, angles);
+            float angles[COUNT];  // the product hides one token's latency; there are no registers for both
+            if (corner.x < values) load_angles(rope, tokens, 0, angles);
             if (share.after(tile) < share.tiles())
                 next = Tokens(rope, share.corner(share.after(tile)).y + own_row(), result.rows);
             sum_tile(share, ring, sums);
             add_bias(result, corner, sums);
             if (corner.x < values) {
+                load_angles(rope, tokens, 1, angles);
                 if (rope.key_norm) normalize(sums, corner.x < keys ? rope.query_norm : rope.key_norm, rope.eps);
                 rotate(sums, angles);
             }

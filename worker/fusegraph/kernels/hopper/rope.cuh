@@ -21,11 +21,12 @@ struct Tokens {
     }
 };
 
-// Cosines and sines, laid out like the sums. They are asked for before the product, which hides their latency.
-INLINE void load_angles(const Rope& rope, const Tokens& tokens, float (&angles)[64]) {
-    UNROLL for (int i = 0; i < 64; i += 2) {
-        const float* from = rope.rotations + i64(tokens.position[i / 2 % 2]) * 128 + i / 4 * 8 + threadIdx.x % 4 * 2;
-        asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(angles[i]), "=f"(angles[i + 1]) : "l"(from));
+// One token's cosines and sines, laid out like the sums.
+INLINE void load_angles(const Rope& rope, const Tokens& tokens, int half, float (&angles)[64]) {
+    const float* const from = rope.rotations + i64(tokens.position[half]) * 128 + threadIdx.x % 4 * 2;
+    UNROLL for (int j = 0; j < 16; ++j) {
+        float* const to = angles + 4 * j + 2 * half;
+        asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(to[0]), "=f"(to[1]) : "l"(from + 8 * j));
     }
 }
 
