@@ -155,14 +155,16 @@ def _merge_few(
     pair = tl.program_id(0).to(tl.int64) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     first = tl.minimum(pair, pairs - 1) * splits
+    end = first + splits
     peak = tl.load(part_scores + first)
     for split in tl.static_range(1, BLOCK_SPLITS):
-        peak = tl.maximum(peak, tl.load(part_scores + first + split, mask=split < splits, other=NOTHING))
+        peak = tl.maximum(peak, tl.load(part_scores + first + split, mask=first + split < end, other=NOTHING))
     total = tl.zeros([BLOCK_PAIRS, BLOCK_D], tl.float32)
     mass = tl.zeros([BLOCK_PAIRS, 1], tl.float32)
     for split in tl.static_range(BLOCK_SPLITS):
-        weight = tl.exp2(tl.load(part_scores + first + split, mask=split < splits, other=float("-inf")) - peak)
-        total += weight * tl.load(parts + (first + split) * DIM + dims, mask=(split < splits) & (dims < DIM), other=0.0)
+        part = first + split
+        weight = tl.exp2(tl.load(part_scores + part, mask=part < end, other=float("-inf")) - peak)
+        total += weight * tl.load(parts + part * DIM + dims, mask=(part < end) & (dims < DIM), other=0.0)
         mass += weight
     tl.store(out + pair * DIM + dims, total / mass, mask=(pair < pairs) & (dims < DIM))
 
