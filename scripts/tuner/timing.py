@@ -69,4 +69,7 @@ def microseconds(work: Callable[[], None]) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
+    del graph
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(DEVICE).total_memory / 2:
+        torch.cuda.empty_cache()  # nothing else frees the pools of dropped graphs: a capture cannot
     return 1e3 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(marks))
