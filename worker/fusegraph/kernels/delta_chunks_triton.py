@@ -25,6 +25,8 @@ from fusegraph.kernels.delta_parts_triton import (
 
 # Tokens of a chunk, and columns of a band. Exact float32 products run without the tensor cores, in registers.
 HALF_TILES, FLOAT_TILES = (64, 32), (16, 16)
+# Tensor cores cut their inputs off at tf32's 10 bits. That is lost in bfloat16's rounding, but not in float16's.
+INVERTING = {torch.float32: "ieee", torch.float16: "tf32x3", torch.bfloat16: "tf32"}
 # A token's factors: for what its query and its key read from the S before its chunk, for its delta in the S after the
 # chunk, and the decay since the chunk began.
 QUERY_READ, KEY_READ, WRITE, DECAY, FACTORS = (tl.constexpr(index) for index in range(5))
@@ -201,7 +203,7 @@ def delta_chunks(qkv: Tensor, gates: Gates, memory: Memory, view: KvView) -> Ten
         *(qkv, *gates, memory.folded, *prepared, *batch, sequences, tokens, gates.b.stride(0)),
         **shape,
         BLOCK_S=max(triton.next_power_of_2(sequences), 32),
-        PRECISION="ieee" if exact else "tf32",
+        PRECISION=INVERTING[qkv.dtype],
     )
     _scan_chunks[triton.cdiv(value_dim, band), heads, sequences](
         *(qkv, memory.matrix, memory.keys, memory.deltas, memory.decays, *prepared, out, *batch, tokens),
