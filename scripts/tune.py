@@ -61,8 +61,7 @@ def main() -> None:
         found = list(products.tune(matrices))
         found += [each for each in content["products"] if each["product"]["rows"] not in options.rows]
         found.sort(key=lambda each: tuple(each["product"].values()))
-        chained, unchained = (sum(each["microseconds"][name] for each in found) for name in ("chosen", "unchained"))
-        save(dependentLaunch=can_chain() and chained < unchained, products=found)
+        save(dependentLaunch=can_chain() and products.chaining_pays(found), products=found)
     if loads:
         save(attention=[attention.tune(load, tuning.parse(content)) for load in loads])
 

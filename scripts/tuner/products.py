@@ -1,6 +1,7 @@
 """The fastest tile for a product, or cuBLAS. It is timed after a norm, as in a step."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -143,3 +144,9 @@ def tune(chosen: Iterable[Product]) -> Iterator[dict[str, Any]]:
         print(product, *(f"{each and tuple(each)} {time:.2f};" for each, time in tried.items()), flush=True)
         rounded = {name: round(time, 2) for name, time in times.items()}
         yield {"product": product._asdict(), "tile": tile and tile._asdict(), "microseconds": rounded}
+
+
+def chaining_pays(found: Iterable[dict[str, Any]]) -> bool:
+    """Each product counts alike. It saves microseconds, which in a sum would drown in the longest products' noise."""
+    times = [each["microseconds"] for each in found]
+    return statistics.geometric_mean(each["chosen"] / each["unchained"] for each in times) < 1

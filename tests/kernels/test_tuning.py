@@ -9,6 +9,7 @@ from fusegraph.kernels import tuning
 from fusegraph.kernels.tuning import Attending, AttentionTile, Product, Tile, Tuning
 from tests.server.serving import write_shape
 
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 ONE_ROW, FEW_ROWS = Tile(2, 128, 4, 1), Tile(32, 64, 4, 3)
 SMALL, LARGE = AttentionTile(64, 64, 4, 2, 2), AttentionTile(128, 64, 8, 3, 1, 232)
 
@@ -41,10 +42,9 @@ def test_attention_gets_the_tile_of_the_nearest_load_of_its_kind_and_head_size()
 @pytest.mark.full
 def test_the_tuner_writes_a_file_that_the_kernels_read(tmp_path):
     model = write_shape(tmp_path / "model", hidden_size=16, intermediate_size=32, num_attention_heads=2, head_dim=8)
-    script = Path(__file__).parents[2] / "scripts" / "tune.py"
     for part in ("products", "attention"):
         arguments = [model, "--rows", "1", "16", "--only", part, "--folder", tmp_path]
-        subprocess.run([sys.executable, script, *arguments], check=True)
+        subprocess.run([sys.executable, SCRIPTS / "tune.py", *arguments], check=True)
     (written,) = tmp_path.glob("*.json")
     shapes = [(48, 16, False), (16, 16, False), (32, 16, True), (16, 32, False)]
     found = tuning.parse(json.loads(written.read_text()))
@@ -60,3 +60,17 @@ def test_a_file_holds_tiles_and_the_products_left_to_cublas():
     found = tuning.parse({"dependentLaunch": True, "products": entries, "attention": attention})
     assert found == Tuning(True, {ours: ONE_ROW, theirs: None}, {load: LARGE})
     assert tuning.file_name("NVIDIA H100 80GB HBM3") == "nvidia-h100-80gb-hbm3.json"
+
+
+def test_dependent_launch_is_judged_by_every_product_and_not_by_the_longest(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from tuner.products import chaining_pays
+
+    def found(*times):
+        return [{"microseconds": {"chosen": chosen, "unchained": unchained}} for chosen, unchained in times]
+
+    assert chaining_pays(found((4, 6), (15, 18), (2000, 1900)))
+    assert not chaining_pays(found((6, 4), (18, 15), (1900, 2000)))
+    for path in tuning.FOLDER.glob("*.json"):
+        content = json.loads(path.read_text())
+        assert content["dependentLaunch"] == chaining_pays(content["products"])
