@@ -36,8 +36,9 @@ test-gpu: $(READY) ## the tests that need an NVIDIA GPU
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 # Without torch's cache every tensor is an allocation of its own, whose bounds the sanitizer knows. Graphs need the cache.
+# cuda-bindings asks the driver for entry points that it may lack, which would count as errors. Failed calls of ours raise.
 memcheck: $(READY) ## the kernels' GPU tests under compute-sanitizer
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
 		$(BIN)/python -m pytest -m gpu tests/kernels -k "not replays" $(ARGS)
 
 bench: $(READY) ## the benchmarks; ARGS go to `fusegraph bench`
