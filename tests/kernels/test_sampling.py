@@ -94,6 +94,18 @@ def test_floors_keep_the_reference_tokens(target, spread):
     check_floors(spread * target.random(7, 151_936 if target.device == "cuda" else 600))
 
 
+@pytest.mark.parametrize("level", [0.0, -3.0])
+def test_a_floor_keeps_all_its_ties_and_either_zero(target, level):
+    from fusegraph.kernels.scores_triton import find_floors
+
+    logits = torch.tensor([1.0, 0.0, -0.0, -1.0, -torch.inf], dtype=target.dtype).repeat(2, 120).to(target.device)
+    logits = logits + level if level else logits
+    table = table_of([{"TOP_P": 0.8}, {"TOP_K": 121}], 600, 1, target.device)
+    floors, _ = find_floors(logits, target.ints([0, 1]), target.ints([0, 0]), table)
+    bits = (logits.float() + 0.0).view(torch.int32)
+    assert torch.equal(bits ^ ((bits >> 31) & 0x7FFFFFFF) >= floors[:, None], logits >= level)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton compiles and does not interpret")
 def test_floors_of_a_whole_flat_vocabulary_in_bfloat16():
     """This kernel only loads bfloat16, which the interpreter does rightly."""

@@ -5,6 +5,8 @@ the two highest scores of each lane in registers, and the search runs on those u
 they missed. Only then, as for a nearly flat distribution, does it read the whole vocabulary again and again.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -22,7 +24,8 @@ MARKED, BIASED, MASKED = map(tl.constexpr, (tables.MARKED, tables.BIASED, tables
 MIN_LENGTH, RESAMPLES, COLUMNS = map(tl.constexpr, (tables.MIN_LENGTH, tables.RESAMPLES, tables.COLUMNS))
 IN_PROMPT, IS_STOP, COUNT_BITS = map(tl.constexpr, (tables.IN_PROMPT, tables.IS_STOP, tables.COUNT_BITS))
 BANNED = tl.constexpr(tables.BANNED)
-LOWEST = tl.constexpr(-(2**31))
+LOWEST, KEY_OF_NOTHING = tl.constexpr(-(2**31)), tl.constexpr(-(2**31) + 0x7FFFFF)  # the latter of minus infinity
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -97,46 +100,58 @@ def adjusted(source: tl.tuple, at: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _weight(score: tl.tensor, peak: tl.tensor, temperature: tl.tensor, by_mass: tl.tensor) -> tl.tensor:
-    return tl.where(by_mass, tl.exp((score - peak) * (1 / temperature)), 1.0)
+def _score_of(key: tl.tensor) -> tl.tensor:
+    """The inverse of `key_of`. Keys below that of minus infinity would be NaN, which no score is above."""
+    key = tl.maximum(key, KEY_OF_NOTHING)
+    return (key ^ ((key >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _tally(totals: tl.tuple, score: tl.tensor, probes: tl.tuple, scale: tl.tuple, by_mass: tl.tensor) -> tl.tuple:
+    """Add each score's mass, or else 1, to the totals of the probes that it reaches."""
+    peak, temperature = scale
+    weight = tl.where(by_mass, tl.exp2((score - peak) * (LOG2_E / temperature)), 1.0)
+    return (
+        tl.where(score >= probes[0], totals[0] + weight, totals[0]),
+        tl.where(score >= probes[1], totals[1] + weight, totals[1]),
+        tl.where(score >= probes[2], totals[2] + weight, totals[2]),
+    )
+
+
+@triton.jit
+def _above(scores: tl.tuple, keys: tl.tuple, by_mass: tl.tensor, VOCAB: tl.constexpr, WHOLE: tl.constexpr) -> tl.tuple:
+    """The tokens, or the mass, at or above each of three keys: of the whole vocabulary, or of what the lanes keep."""
+    source, first, second, scale, plain = scores
+    LANES: tl.constexpr = first.shape[0]
+    probes = _score_of(keys[0]), _score_of(keys[1]), _score_of(keys[2])
+    lane, zeros = tl.arange(0, LANES), tl.zeros([LANES], tl.float32)
+    totals = zeros, zeros, zeros
+    if not WHOLE:
+        totals = _tally(_tally(totals, first, probes, scale, by_mass), second, probes, scale, by_mass)
+    elif plain & by_mass:  # top-p alone. One multiprocessor does it all, so this loop is lean and loads ahead.
+        ahead = tl.load(source[0] + lane, mask=lane < VOCAB, other=float("-inf"))
+        for start in range(LANES, VOCAB + LANES, LANES):
+            score = ahead.to(tl.float32)
+            ahead = tl.load(source[0] + start + lane, mask=start + lane < VOCAB, other=float("-inf"))
+            totals = _tally(totals, score, probes, scale, True)
+    else:
+        for start in range(0, VOCAB, LANES):
+            totals = _tally(totals, adjusted(source, start + lane, VOCAB), probes, scale, by_mass)
+    return tl.sum(totals[0]), tl.sum(totals[1]), tl.sum(totals[2])
 
 
 @triton.jit
 def _search(
-    source: tl.tuple,
-    first: tl.tensor,
-    second: tl.tensor,
-    wanted: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    by_mass: tl.tensor,
-    passes: tl.tensor,
-    VOCAB: tl.constexpr,
-    LANES: tl.constexpr,
-    WHOLE: tl.constexpr,
+    scores: tl.tuple, wanted: tl.tensor, by_mass: tl.tensor, passes: tl.tensor, VOCAB: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
     """The highest key with at least `wanted` tokens, or that much mass, at or above it. A pass settles two bits."""
     floor = tl.full([], LOWEST, tl.int32)
     step = tl.full([], 2**30, tl.int32)
     for _ in range(passes):
-        low = floor + step
-        middle = low + step
-        high = middle + step
-        over_low = tl.zeros([LANES], tl.float32)
-        over_middle = tl.zeros([LANES], tl.float32)
-        over_high = tl.zeros([LANES], tl.float32)
-        for start in range(0, VOCAB if WHOLE else 2 * LANES, LANES):
-            if WHOLE:
-                score = adjusted(source, start + tl.arange(0, LANES), VOCAB)
-            else:
-                score = tl.where(start == 0, first, second)
-            key, weight = key_of(score), _weight(score, peak, temperature, by_mass)
-            over_low += tl.where(key >= low, weight, 0.0)
-            over_middle += tl.where(key >= middle, weight, 0.0)
-            over_high += tl.where(key >= high, weight, 0.0)
-        floor = tl.where(tl.sum(over_low) >= wanted, low, floor)
-        floor = tl.where(tl.sum(over_middle) >= wanted, middle, floor)
-        floor = tl.where(tl.sum(over_high) >= wanted, high, floor)
+        keys = floor + step, floor + step + step, floor + step + step + step
+        above = _above(scores, keys, by_mass, VOCAB, WHOLE)
+        for index in tl.static_range(3):
+            floor = tl.where(above[index] >= wanted, keys[index], floor)
         step = step >> 2
     return floor
 
@@ -177,7 +192,9 @@ def _floors(
             second = tl.maximum(second, tl.minimum(first, score))
             first = tl.maximum(first, score)
         peak, missed = tl.max(first), key_of(tl.max(third))
-        passes = tl.where((tl.load(settings + MARKED) | tl.load(settings + BIASED)) != 0, 16, PASSES)
+        shifted = (tl.load(settings + MARKED) | tl.load(settings + BIASED)) != 0
+        passes = tl.where(shifted, 16, PASSES)
+        scores = source, first, second, (peak, temperature), ~shifted & (tl.load(settings + MASKED) == 0)
 
         # Top-k, top-p, and min-p with the mass that is left: as a loop, so that the long parts are compiled once.
         mass = tl.zeros([], tl.float32)
@@ -186,22 +203,15 @@ def _floors(
                 floor = tl.maximum(floor, key_of(peak + temperature * tl.log(min_p)))
             if ((stage == 1) & (top_p < 1)) | ((stage == 2) & resamples):
                 if floor > missed:
-                    masses = tl.where(key_of(first) >= floor, _weight(first, peak, temperature, True), 0.0)
-                    masses += tl.where(key_of(second) >= floor, _weight(second, peak, temperature, True), 0.0)
+                    mass = _above(scores, (floor, floor, floor), True, VOCAB, False)[0]
                 else:
-                    masses = tl.zeros([LANES], tl.float32)
-                    for start in range(0, VOCAB, LANES):
-                        score = adjusted(source, start + tl.arange(0, LANES), VOCAB)
-                        masses += tl.where(key_of(score) >= floor, _weight(score, peak, temperature, True), 0.0)
-                mass = tl.sum(masses)
+                    mass = _above(scores, (floor, floor, floor), True, VOCAB, True)[0]
             if ((stage == 0) & by_count) | ((stage == 1) & (top_p < 1)):
                 by_mass = stage == 1
                 wanted = tl.where(by_mass, tl.maximum(top_p * mass, 0.5), top_k)  # the best, of mass 1, always stays
-                found = _search(source, first, second, wanted, peak, temperature, by_mass, passes, VOCAB, LANES, False)
+                found = _search(scores, wanted, by_mass, passes, VOCAB, False)
                 if found <= missed:
-                    found = _search(
-                        source, first, second, wanted, peak, temperature, by_mass, passes, VOCAB, LANES, True
-                    )
+                    found = _search(scores, wanted, by_mass, passes, VOCAB, True)
                 floor = tl.maximum(floor, found)
         tl.store(scales + 2 * tl.program_id(0), peak)
         tl.store(scales + 2 * tl.program_id(0) + 1, mass)
