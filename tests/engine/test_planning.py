@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,15 +47,23 @@ def recorded_engines(tree):
             yield from recorded_engines(each)
 
 
-@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-8b-features-32", "beam-memory", "beam"])
-def test_it_is_within_5_percent_of_what_an_h100_was_recorded_to_hold(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "tuned"),
+    [
+        *((name, True) for name in ("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "beam")),
+        *((name, False) for name in ("qwen3-8b-features-32", "beam-memory")),
+    ],
+)
+def test_it_is_within_5_percent_of_what_an_h100_was_recorded_to_hold(name, tuned, tmp_path):
     engines = list(recorded_engines(json.loads((RESULTS / f"{name}.json").read_text())))
     assert engines
     for spec, status in engines:
         for source in filter(None, (spec["model"], spec.get("mtp", {}).get("draft"))):
             source["uri"] = settings_for(source["uri"], [], tmp_path).model.uri
         settings = make_settings(spec)
-        found = estimate(settings, fetch_configs(settings), "serve", unused(settings, H100, True), True)
+        card = unused(settings, H100, True)
+        card = card if tuned else replace(card, name="A card with no tuned file")
+        found = estimate(settings, fetch_configs(settings), "serve", card, True)
         memory = status["memory"]
         beside_kv = (found.total - found.parts["kvCacheMiB"]) / MIB
         assert beside_kv == pytest.approx(memory["usedMiB"] - memory["kvCacheMiB"], rel=0.05)

@@ -9,6 +9,7 @@ from fusegraph.arena import arena_bytes
 from fusegraph.beams import BeamLayout
 from fusegraph.decoding.shapes import BeamStep, FirstPick, Round, Shape
 from fusegraph.errors import UnsupportedModel
+from fusegraph.kernels import tuning
 from fusegraph.kernels.ops import REFERENCE, Ops
 from fusegraph.models.config import ModelConfig, read_config
 from fusegraph.models.dense import DenseModel
@@ -38,12 +39,16 @@ class _Declared(NamedTuple):
 
 
 class Blueprint:
-    def __init__(self, settings: Settings, files: ModelFiles, on_gpu: bool, placement: Placement | None = None) -> None:
+    def __init__(
+        self, settings: Settings, files: ModelFiles, on_gpu: bool, placement: Placement | None = None, gpu: str = ""
+    ) -> None:
+        """`gpu` names the card, whose tuned kernels may need less memory than cuBLAS."""
         self.placement = placement or Placement()
         self.settings, self.files = settings, files
         self._on_gpu = on_gpu
         dtype, mtp = settings.model.dtype, settings.mtp
         self.dtype: torch.dtype = getattr(torch, ("bfloat16" if on_gpu else "float32") if dtype == "auto" else dtype)
+        self._tuning = tuning.of_gpu(gpu) if self.dtype.itemsize == 2 else tuning.UNTUNED
         self.max_steps = 0 if mtp is None else mtp.max_steps
         self.target = read_config(files.target)
         self._stop_ids = MAX_STOP_TOKENS + len(self.target.eos_token_ids)
@@ -175,7 +180,7 @@ class Blueprint:
     def _temporaries(self, shape: Shape, sizes: Sizes) -> int:
         config = self.target
         taps = len(self.draft.taps_for(config)) if isinstance(self.draft, EagleConfig) else 0
-        values = self.placement.temporaries(config, shape.tokens, shape.logits_rows)
+        values = self.placement.temporaries(config, shape.tokens, shape.logits_rows, self._tuning)
         forward = self.dtype.itemsize * (values + shape.tokens * taps * config.hidden_size)
         if isinstance(shape, BeamStep | FirstPick):
             # The kernels keep a few numbers for each tile of the logits; the reference copies them all in float32.

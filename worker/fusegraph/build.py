@@ -65,8 +65,8 @@ def _build(
     settings: Settings, files: ModelFiles, progress: Progress | None, platform: Platform, placement: Placement
 ) -> Engine:
     on_gpu = platform.device.type == "cuda"
-    blueprint = Blueprint(settings, files, on_gpu, placement)
     before = usage(platform.device)
+    blueprint = Blueprint(settings, files, on_gpu, placement, before.name)
     sizes = placement.sizes(before, settings.memory.utilization_percent, blueprint.choose_sizes)
     try:
         return _Assembly(blueprint, sizes, platform, progress or _silent, before.used).engine()

@@ -23,7 +23,8 @@ from fusegraph.remote_ffn.terms import Terms
 from fusegraph.settings import MAX_RANKS, Settings
 from fusegraph.sizing import MIB, Sizes
 
-CONTEXT_BYTES = 600 * MIB  # an H100 with nothing on it but a CUDA context
+PLANNED_GPU = "NVIDIA H100 80GB HBM3"
+CONTEXT_BYTES = 600 * MIB  # that card with nothing on it but a CUDA context
 NCCL_BYTES = 512 * MIB  # an allowance, not a measurement
 _META = torch.device("meta")
 
@@ -44,7 +45,7 @@ def unused(settings: Settings, total: int, on_gpu: bool) -> Usage:
     """A device of `total` bytes, as a worker finds it when nothing else runs there."""
     if not on_gpu:
         return replace(usage(torch.device("cpu")), total=total)
-    return Usage("GPU", total, CONTEXT_BYTES + NCCL_BYTES * (settings.ranks > 1))
+    return Usage(PLANNED_GPU, total, CONTEXT_BYTES + NCCL_BYTES * (settings.ranks > 1))
 
 
 def estimate(settings: Settings, files: ModelFiles, role: Role, device: Usage, on_gpu: bool) -> Estimate:
@@ -55,14 +56,15 @@ def estimate(settings: Settings, files: ModelFiles, role: Role, device: Usage, o
         if role == "ffn":
             return Estimate(ffn_breakdown(settings, terms, device, on_gpu), None)
         device = replace(device, used=device.used + terms.buffer(terms.tokens, _META).nbytes)
-    blueprint = _blueprint(settings, files, on_gpu, settings.ranks)
+    blueprint = _blueprint(settings, files, on_gpu, settings.ranks, device.name)
     budget = device.budget(settings.memory.utilization_percent, 1 if on_gpu else settings.ranks)
     try:
         sizes = blueprint.choose_sizes(budget)
     except DoesNotFit as error:
         least = blueprint.costs(budget)
         too_large = least.weights + least.working(Sizes(context=1, batch=1, prefill=1)) > budget
-        if too_large and on_gpu and len(settings.roles) == 1 and (ranks := _ranks_that_fit(settings, files, budget)):
+        splittable = too_large and on_gpu and len(settings.roles) == 1
+        if splittable and (ranks := _ranks_that_fit(settings, files, budget, device.name)):
             field = "gpu.count" if settings.tensor_parallel is None else "gpu.count and tensorParallel"
             raise DoesNotFit(f"{error} With {field} {ranks} it fits.") from None
         raise
@@ -85,17 +87,17 @@ def check_room(settings: Settings, files: ModelFiles, roles: Sequence[Role]) -> 
     raise refusals[-1]
 
 
-def _blueprint(settings: Settings, files: ModelFiles, on_gpu: bool, ranks: int) -> Blueprint:
+def _blueprint(settings: Settings, files: ModelFiles, on_gpu: bool, ranks: int, gpu: str) -> Blueprint:
     split = settings.disaggregation.ffn is not None
     placement = Shard(0, ranks) if ranks > 1 else _Attention() if split else Placement()
     placement.close()  # only its model is wanted
-    return Blueprint(settings, files, on_gpu, placement)
+    return Blueprint(settings, files, on_gpu, placement, gpu)
 
 
-def _ranks_that_fit(settings: Settings, files: ModelFiles, budget: int) -> int | None:
+def _ranks_that_fit(settings: Settings, files: ModelFiles, budget: int, gpu: str) -> int | None:
     for ranks in range(settings.ranks + 1, MAX_RANKS + 1):
         with suppress(DoesNotFit, InvalidSettings):
-            _blueprint(settings, files, True, ranks).choose_sizes(budget - NCCL_BYTES * (settings.ranks == 1))
+            _blueprint(settings, files, True, ranks, gpu).choose_sizes(budget - NCCL_BYTES * (settings.ranks == 1))
             return ranks
     return None
 

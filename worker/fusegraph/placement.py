@@ -9,6 +9,7 @@ from fusegraph.device import Platform, Usage, choose_platform
 from fusegraph.graphs.cache import Backend, Graphs
 from fusegraph.graphs.outputs import LogitsBuffers
 from fusegraph.kernels.ops import Ops
+from fusegraph.kernels.tuning import Product, Tuning
 from fusegraph.mail import Mail
 from fusegraph.models.config import ModelConfig
 from fusegraph.models.dense import DenseModel
@@ -47,9 +48,11 @@ class Placement:
         """The part of the target that this process holds. It is also made on the meta device, for its costs."""
         return DenseModel(config, parameters, ops, positions, width)
 
-    def temporaries(self, config: ModelConfig, tokens: int, logits_rows: int) -> int:
+    def temporaries(self, config: ModelConfig, tokens: int, logits_rows: int, tuning: Tuning) -> int:
         """The most that the target's forward pass and head hold at once, in elements of its type."""
-        return tokens * config.activation_values
+        inner = config.intermediate_size
+        fused = config.experts is None and tuning.tile(Product(tokens, inner, config.hidden_size, True)) is not None
+        return tokens * (config.activation_values - 2 * inner * fused)  # a gated kernel stores neither half
 
     def sizes(self, own: Usage, percent: int, choose: Callable[[int], Sizes]) -> Sizes:
         """`choose` is given the bytes that this process may take."""

@@ -111,7 +111,10 @@ def _tile(fields: dict[str, int] | None) -> Tile | HopperTile | None:
 
 @cache
 def of_device(device: torch.device) -> Tuning:
-    if device.type != "cuda":
-        return UNTUNED
-    path = FOLDER / file_name(torch.cuda.get_device_name(device))
+    return of_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else UNTUNED
+
+
+@cache
+def of_gpu(name: str) -> Tuning:
+    path = FOLDER / file_name(name)
     return parse(json.loads(path.read_text())) if path.exists() else UNTUNED

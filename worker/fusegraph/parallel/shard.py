@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusegraph.graphs.outputs import LogitsBuffers
 from fusegraph.kernels.ops import Ops
+from fusegraph.kernels.tuning import Tuning
 from fusegraph.models.config import ModelConfig
 from fusegraph.models.dense import DenseModel
 from fusegraph.models.parameters import Parameters
@@ -52,10 +53,11 @@ class Shard(Placement):
         parts = RankParts(config, parameters, ops, positions, width, self.group)
         return DenseModel(config, parameters, ops, positions, width, parts)
 
-    def temporaries(self, config: ModelConfig, tokens: int, logits_rows: int) -> int:
+    def temporaries(self, config: ModelConfig, tokens: int, logits_rows: int, tuning: Tuning) -> int:
         rank, ranks = self.group.rank, self.group.size
         gathered = (1 + ranks) * len(shares.vocabulary(config.vocab_size, rank, ranks))
-        return super().temporaries(shares.own_config(config, rank, ranks), tokens, logits_rows) + logits_rows * gathered
+        own = super().temporaries(shares.own_config(config, rank, ranks), tokens, logits_rows, tuning)
+        return own + logits_rows * gathered
 
     def logits(self, model: DenseModel, vocab: int, shared_rows: int | None) -> LogitsBuffers:
         return GatheredLogits(shared_rows, vocab, model.head, self.group)
