@@ -84,8 +84,9 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
     x, projection = torch.zeros(32, 8, dtype=dtype), torch.zeros(qkv[0].numel(), 8, dtype=dtype)
     for norms in (None, HeadNorms(weight, weight, 1e-6)):
         ops.project_and_store(x, projection, None, torch.zeros(8, dim), ints(32), pool, ints(32), norms)
-    few = 8 // kv_heads  # whose contexts are cut in two
-    for sequences, more in ((32, {}), (few, {}), (1, {}), (32, {"tail": ints(32, 2)}), (4, {"starts": ints(5)})):
+    few = 8 // kv_heads  # so many contexts are cut in two
+    ops.attend(qkv[:few, :heads], pool, KvView(ints(2, 8), ints(few), ints(few), ints(few)))
+    for sequences, more in ((32, {}), (1, {}), (32, {"tail": ints(32, 2)}), (4, {"starts": ints(5)})):
         ops.attend(qkv[:, :heads], pool, KvView(ints(2, 8), ints(sequences), ints(sequences), ints(32), **more))
     for width in (4, 256):
         view = KvView(ints(2, 8), ints(1), ints(1), ints(width), branches=Branches(ints(2, 8), *ints(3, 4)))
