@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusegraph import hub
-from fusegraph.catalog import CatalogInvalid
+from fusegraph.catalog import CatalogInvalid, compiler
 from fusegraph.catalog.compiler import TRIE, Compilation, compile_catalog
 from fusegraph.catalog.items import Items
 from fusegraph.catalog.source import find_catalog
@@ -189,6 +189,23 @@ def test_a_compiler_ends_and_cleans_up_when_its_parent_dies(tmp_path, scratch):
     )
     assert parent.stdout.startswith(str(scratch))
     assert list(scratch.iterdir()) == []
+
+
+def test_it_also_cleans_up_a_file_that_it_writes_meanwhile(tmp_path, monkeypatch):
+    (folder := tmp_path / "compiled").mkdir()
+    late, rmdir, exits = ["records", "trie"], os.rmdir, []
+
+    def after_another_file(*arguments, **options):
+        if late:
+            (folder / late.pop()).touch()
+        rmdir(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "read", lambda descriptor, count: b"")
+        patch.setattr(os, "rmdir", after_another_file)
+        patch.setattr(os, "_exit", exits.append)
+        compiler._end_with_parent(folder)
+    assert (folder.exists(), len(exits)) == (False, 1)
 
 
 @pytest.mark.full

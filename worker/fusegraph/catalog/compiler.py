@@ -87,7 +87,8 @@ def _cannot_write(error: OSError) -> str:
 def _end_with_parent(folder: Path) -> None:
     """Standard input closes before `close` has killed this process only if the parent died, and left the folder."""
     os.read(0, 1)
-    shutil.rmtree(folder, ignore_errors=True)
+    for _ in range(100):  # until the folder is gone, the main thread may add one of its few files
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(_FAILED)
 
 
