@@ -34,10 +34,15 @@ def number(settings: tl.tensor, column: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def flip(bits: tl.tensor) -> tl.tensor:
+    """Between a float's bits and an integer of the same order, either way."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
 def key_of(score: tl.tensor) -> tl.tensor:
     """An int32 that orders as the float32 does."""
-    bits = tl.where(score == 0.0, 0, score.to(tl.int32, bitcast=True))
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return flip(tl.where(score == 0.0, 0, score.to(tl.int32, bitcast=True)))
 
 
 @triton.jit
@@ -102,8 +107,7 @@ def adjusted(source: tl.tuple, at: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _score_of(key: tl.tensor) -> tl.tensor:
     """The inverse of `key_of`. Keys below that of minus infinity would be NaN, which no score is above."""
-    key = tl.maximum(key, KEY_OF_NOTHING)
-    return (key ^ ((key >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+    return flip(tl.maximum(key, KEY_OF_NOTHING)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

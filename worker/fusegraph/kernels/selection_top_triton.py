@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusegraph.kernels.chain_triton import chained, take_turn
+from fusegraph.kernels.scores_triton import flip
 
 GROUPS, DEALS = 16, 128  # of a program that finds peaks
 RANKED, RIVALS = 16, 512  # of one that counts
@@ -22,15 +23,9 @@ NO_KEY = tl.constexpr(1 - 2**63)  # below every key
 
 
 @triton.jit
-def _flip(bits: tl.tensor) -> tl.tensor:
-    """Between a float's bits and an integer of the same order, either way."""
-    return bits ^ ((bits >> 31) & LOW_BITS)
-
-
-@triton.jit
 def _key(value: tl.tensor, index: tl.tensor) -> tl.tensor:
     bits = tl.where(value > float("-inf"), value, float("-inf")).to(tl.int32, bitcast=True)
-    return (_flip(bits).to(tl.int64) << 32) | (index ^ LOW_BITS).to(tl.int64)
+    return (flip(bits).to(tl.int64) << 32) | (index ^ LOW_BITS).to(tl.int64)
 
 
 @triton.jit
@@ -89,7 +84,7 @@ def _rank(
             rival = (done + tl.arange(0, RIVALS))[None, :]
             better += (tl.load(keys + rival, mask=rival < size, other=NO_KEY) > key[:, None]).to(tl.int32)
         rank = tl.sum(better, axis=1)  # `size` for no key, and so never below `count`
-        value = _flip((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+        value = flip((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
         tl.store(best + row * count + rank, value, mask=rank < count)
         tl.store(indices + row * count + rank, key.to(tl.int32) ^ LOW_BITS, mask=rank < count)
 
