@@ -90,6 +90,24 @@ def test_the_status_has_the_estimate_beside_the_measurement(tiny, monkeypatch):
     assert start(tiny(), **spec).status()["memory"]["estimatedMiB"] == round(found.total / MIB) >= 709
 
 
+def test_sizing_a_model_does_not_import_torchs_compiler(tmp_path):
+    """Arithmetic on the meta device would, and that adds seconds to every start."""
+    code = """
+import pathlib, sys
+from fusegraph.bench.shapes import settings_for
+from fusegraph.planning import print_plan
+for shape, changes in (
+    ("qwen3-8b", ["mtp.draft.uri=qwen3-8b-eagle3"]),
+    ("qwen3.5-35b-a3b", ["mtp.method=Native"]),
+    ("qwen3-30b-a3b", ["disaggregation.ffn={}"]),
+):
+    print_plan(settings_for(shape, changes, pathlib.Path(sys.argv[1])), "160Gi")
+print(*sys.modules)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).splitlines()[-1].split()
+    assert "torch" in modules and not {"torch._dynamo", "sympy"} & set(modules)
+
+
 @pytest.mark.full
 def test_the_command_takes_a_manifest_or_a_model(tmp_path):
     def plan(*arguments, manifest=""):

@@ -67,6 +67,8 @@ def _amplitude(rotary: Rotary) -> float:
 
 def rotations(rotary: Rotary, head_dim: int, positions: int, device: torch.device) -> Tensor:
     """`[positions, head_dim]` in float32: cosines, then sines."""
+    if device.type == "meta":  # arithmetic there imports torch's compiler, which takes seconds
+        return torch.empty(positions, head_dim, dtype=torch.float32, device=device)
     frequencies = 1 / rotary.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     slowed = SCALINGS[rotary.kind](rotary, frequencies)
     frequencies = frequencies * (1 - slowed) + frequencies / rotary.factor * slowed
