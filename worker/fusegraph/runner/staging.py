@@ -52,6 +52,8 @@ class Staging:
             self._places, self._values = array("q"), array("i")
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        staged = torch.from_numpy(array)
         # Pinned anew each time: the allocator keeps a block from reuse until the copy out of it has run.
-        return staged.pin_memory().to(self._device, non_blocking=True) if self._pinned else staged
+        staged = torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, pin_memory=self._pinned)
+        # Not `pin_memory()`: torch would copy on every core, and its threads then spin beside the grammars' own.
+        staged.numpy()[...] = array
+        return staged.to(self._device, non_blocking=True)
