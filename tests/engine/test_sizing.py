@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 
 from fusegraph.bench.shapes import settings_for
 from fusegraph.blueprint import Blueprint
-from fusegraph.device import cpu_quota, memory_limit
+from fusegraph.device import choose_platform, cpu_quota, memory_limit
 from fusegraph.errors import DoesNotFit, InvalidSettings
 from fusegraph.protocol import ModelFiles
 from fusegraph.settings import Settings
@@ -113,6 +114,18 @@ def test_container_limits(tmp_path, files, memory, cores):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     assert (memory_limit(tmp_path), cpu_quota(tmp_path)) == (memory, cores)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("quota", "threads"), [(2, 2), (8, 4), (None, 4)])
+def test_torch_runs_no_more_threads_than_the_container_has_cores(monkeypatch, request, device, quota, threads):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(4)
+    monkeypatch.setattr("fusegraph.device.cpu_quota", lambda: quota)
+    monkeypatch.setattr("fusegraph.device.choose_device", lambda gpus: torch.device(device))
+    monkeypatch.setattr("fusegraph.device.CudaBackend", lambda device: None)
+    assert choose_platform(None).device.type == device
+    assert torch.get_num_threads() == threads
 
 
 def test_recurrent_state_lowers_the_unset_batch_and_sessions():

@@ -46,10 +46,10 @@ class Usage:
 
 
 def choose_platform(gpus: int | None) -> Platform:
-    if (device := choose_device(gpus)).type == "cuda":
-        return Platform(device, triton_ops(), CudaBackend(device), overlap=True)
     if (quota := cpu_quota()) is not None and quota < torch.get_num_threads():
         torch.set_num_threads(quota)  # torch counts the node's cores, and would be throttled
+    if (device := choose_device(gpus)).type == "cuda":
+        return Platform(device, triton_ops(), CudaBackend(device), overlap=True)
     return Platform(device, REFERENCE, None, overlap=False)
 
 
