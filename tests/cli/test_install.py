@@ -44,7 +44,7 @@ def git_url(repository, folder):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.full)])
 def test_an_installed_package_serves(source, repository, tmp_path):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)

@@ -82,6 +82,7 @@ def test_prefix_cache_hits(case, platform):
         assert wrong_rounds(target, oracle, [again], answers, 3, rows) == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("platform", CHEAP_PLATFORMS)
 def test_preemption(case, platform):
     target, vocab, head, oracle = case

@@ -65,6 +65,7 @@ def test_the_distribution_is_the_targets(pair, exact, platform, mode, seeded):
     assert p_value(pair, exact, platform, mode, seeded) > 0.001
 
 
+@pytest.mark.full
 def test_a_wrong_residual_is_noticed(pair, exact, monkeypatch):
     monkeypatch.setattr(reference, "residual", lambda target, proposal: target.clone())
     assert p_value(pair, exact, "eager", "Rejection") < 0.001

@@ -76,7 +76,7 @@ def test_plain_decoding_follows_the_oracle(model, plain):
 
 
 @pytest.mark.parametrize("steps", [3, *(pytest.param(steps, marks=pytest.mark.full) for steps in (1, 2, 4, 5))])
-@pytest.mark.parametrize("sampling", ["Greedy", "Rejection"])
+@pytest.mark.parametrize("sampling", [pytest.param("Greedy", marks=pytest.mark.full), "Rejection"])
 def test_every_drafter_gives_the_plain_answers(model, plain, platform, drafter, sampling, steps):
     engine = start(
         model, platform, drafter, limits=LIMITS, mtp={"steps": steps, "maxSteps": steps, "sampling": sampling}

@@ -63,7 +63,9 @@ def test_a_then_b_then_a(tiny, family, platform):
     drain(engine)
 
 
-@pytest.mark.parametrize("method", [None, pytest.param("Ngram", marks=pytest.mark.full), "a model"])
+@pytest.mark.parametrize(
+    "method", ["a model", *(pytest.param(each, marks=pytest.mark.full) for each in (None, "Ngram"))]
+)
 @pytest.mark.parametrize("platform", CHEAP_PLATFORMS)
 def test_thirty_two_sessions_at_random(tiny, family, platform, method, tmp_path):
     """Drafts are drawn with the target's own noise, which is what lets a random model's be accepted."""

@@ -74,6 +74,7 @@ def test_batched_and_then_from_the_prefix_cache(platform, prompts, expected):
     assert [each.tokens for each in again] == expected
 
 
+@pytest.mark.full
 def test_chunked(platform, prompts, expected):
     assert generate(engine_for(platform, limits={"maxPrefillTokens": 11}), prompts, SAMPLING) == expected
 

@@ -6,7 +6,7 @@ from fusegraph.kernels.ops import triton_ops
 # The interpreter's bfloat16 arithmetic is wrong, so that type is checked on a GPU only.
 TARGETS = [
     pytest.param(("cpu", torch.float32), id="interpreted-float32"),
-    pytest.param(("cpu", torch.float16), id="interpreted-float16"),
+    pytest.param(("cpu", torch.float16), id="interpreted-float16", marks=pytest.mark.full),
     pytest.param(("cuda", torch.float32), id="float32", marks=pytest.mark.gpu),
     pytest.param(("cuda", torch.float16), id="float16", marks=pytest.mark.gpu),
     pytest.param(("cuda", torch.bfloat16), id="bfloat16", marks=pytest.mark.gpu),
