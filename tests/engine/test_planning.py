@@ -50,8 +50,8 @@ def recorded_engines(tree):
 @pytest.mark.parametrize(
     ("name", "tuned"),
     [
-        *((name, True) for name in ("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "beam")),
-        *((name, False) for name in ("qwen3-8b-features-32", "beam-memory")),
+        *((name, True) for name in ("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "beam", "beam-memory")),
+        ("qwen3-8b-features-32", False),
     ],
 )
 def test_it_is_within_5_percent_of_what_an_h100_was_recorded_to_hold(name, tuned, tmp_path):
