@@ -51,6 +51,7 @@ def recorded_engines(tree):
     ("name", "tuned"),
     [
         *((name, True) for name in ("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "beam", "beam-memory")),
+        *((name, True) for name in ("qwen3.5-27b", "qwen3.5-27b-fused", "qwen3.5-35b-a3b")),
         ("qwen3-8b-features-32", False),
     ],
 )
