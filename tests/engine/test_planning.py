@@ -24,6 +24,16 @@ from tests.support.checkpoints import with_native_head
 from tests.support.engines import LIMITS, start
 
 RESULTS = Path(__file__).parents[2] / "docs" / "results"
+TUNED_RUNS = (
+    "qwen3-0.6b",
+    "qwen3-1.7b",
+    "qwen3-8b",
+    "beam",
+    "beam-memory",
+    "qwen3.5-27b",
+    "qwen3.5-27b-fused",
+    "qwen3.5-35b-a3b",
+)
 H100 = 81079 * MIB
 
 
@@ -47,14 +57,7 @@ def recorded_engines(tree):
             yield from recorded_engines(each)
 
 
-@pytest.mark.parametrize(
-    ("name", "tuned"),
-    [
-        *((name, True) for name in ("qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "beam", "beam-memory")),
-        *((name, True) for name in ("qwen3.5-27b", "qwen3.5-27b-fused", "qwen3.5-35b-a3b")),
-        ("qwen3-8b-features-32", False),
-    ],
-)
+@pytest.mark.parametrize(("name", "tuned"), [*((name, True) for name in TUNED_RUNS), ("qwen3-8b-features-32", False)])
 def test_it_is_within_5_percent_of_what_an_h100_was_recorded_to_hold(name, tuned, tmp_path):
     engines = list(recorded_engines(json.loads((RESULTS / f"{name}.json").read_text())))
     assert engines
