@@ -62,7 +62,7 @@ def test_serving_with_the_default_settings(tmp_path, record_property):
     graphs, memory = status["graphs"], status["memory"]
     assert (graphs["replayPercent"], graphs["eagerRuns"], graphs["fallbacks"]) == (100, 0, [])
     assert abs(memory["usedMiB"] - used) <= 16
-    assert 0.87 < memory["usedMiB"] / memory["totalMiB"] <= 0.9
+    assert 0.93 < memory["usedMiB"] / memory["totalMiB"] <= 0.96
     assert memory["otherMiB"] < 1536
     assert min(memory["graphPoolMiB"], memory["logitsMiB"]) > 0
 
