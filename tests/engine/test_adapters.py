@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -304,6 +305,15 @@ def test_what_cannot_run_is_refused_by_name_and_harms_no_other(model, adapters, 
     with pytest.raises((UnsupportedModel, ModelUnavailable), match=message):
         serving.adapters.load_now("all", folder)
     assert_right(adapters, ["all"], PROMPTS[:1], ask(serving, ["all"], PROMPTS[:1], greedy(3, ignore_eos=True)), 3)
+
+
+@pytest.mark.full
+def test_two_ranks_share_the_host_s_room(model, adapters, monkeypatch):
+    with running(model, "tape", adapters=SLOTS, memory={"kvCacheMiB": 4}) as (engine, _):
+        enough_for_one = psutil.Process().memory_info().rss * 3 // 2
+        monkeypatch.setattr("fusegraph.runner.device.memory_limit", lambda: enough_for_one)
+        with pytest.raises(DoesNotFit, match="no room for another adapter"):
+            engine.adapters.load_now("all", adapters["all"].folder)
 
 
 def test_one_for_which_the_host_has_no_room_is_refused_and_harms_no_other(adapters, serving, monkeypatch):

@@ -23,9 +23,11 @@ def host_adapters_of(runner: Runner) -> HostAdapters:
 class AdapterRegistry:
     """Loads, replaces and removes adapters while requests run. Call it from the engine's thread."""
 
-    def __init__(self, ranks: OnEachRank[HostAdapters] | None, scheduler: Scheduler, mail: Mailbox) -> None:
+    def __init__(
+        self, ranks: OnEachRank[HostAdapters] | None, rank_count: int, scheduler: Scheduler, mail: Mailbox
+    ) -> None:
         """`ranks` is None for an engine that has no slots."""
-        self._ranks, self._scheduler, self._mail = ranks, scheduler, mail
+        self._ranks, self._rank_count, self._scheduler, self._mail = ranks, rank_count, scheduler, mail
         self._versions: dict[str, str] = {}  # by name
         self._held: dict[str, str] = {}  # each version in host memory, with the name that it came under
         self._latest: dict[str, int] = {}  # by name, the ticket of the last load that was asked for
@@ -39,7 +41,7 @@ class AdapterRegistry:
             done.set_exception(InvalidSettings("This worker has no adapter slots. Start it with an adapters block."))
             return done
         self._latest[name] = ticket
-        self._ranks(HostAdapters.begin, ticket, folder)
+        self._ranks(HostAdapters.begin, ticket, folder, self._rank_count)
         finish = partial(self._finish, name, ticket, done)
         self._ranks.own.reading[ticket].add_done_callback(lambda _: self._mail.post(finish))
         return done

@@ -54,7 +54,7 @@ class Engine:
         self._executor = executor
         self.scheduler = scheduler
         ranks = executor.spread(host_adapters_of, runner) if scheduler.adapters.count else None
-        self.adapters = AdapterRegistry(ranks, scheduler, self.mail)
+        self.adapters = AdapterRegistry(ranks, reserved.ranks, scheduler, self.mail)
         self._searches = searches
         self._open_runner: Runner | None = runner  # it holds the device's memory, which `close` must let go of
         self._grammars = grammars

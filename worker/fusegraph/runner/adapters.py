@@ -24,9 +24,10 @@ class HostAdapters:
         self.reading: dict[int, Future[str]] = {}  # by ticket: the version, once it is known
         self._unread: dict[int, list[Tensor]] = {}
 
-    def begin(self, ticket: int, folder: Path) -> None:
+    def begin(self, ticket: int, folder: Path, ranks: int) -> None:
+        """Start to read an adapter. So many `ranks` share the container's memory."""
         host = usage(torch.device("cpu"))
-        if 2 * self._bank.slot_bytes > host.budget(HOST_PERCENT):  # torch rounds what it pins up to a power of two
+        if 2 * self._bank.slot_bytes > host.budget(HOST_PERCENT, ranks):  # torch pins in powers of two
             self._unread[ticket], self.reading[ticket] = [], Future()
             message = f"This container's {host.total // MIB} MiB of host memory have no room for another adapter."
             self.reading[ticket].set_exception(DoesNotFit(f"{message} Give it more, or remove an adapter."))
