@@ -31,7 +31,9 @@ def tile_for(kind: str, query: Tensor, pool: Tensor, usual: AttentionTile, pairs
         return AttentionTile(16, 16, 8, 2, 2)
     if kind == "beams" or not tuned.card.is_hopper:  # a beam also holds an ancestor's key and value in registers
         return AttentionTile(16 if kind == "beams" else 32, 32, 8, 2, 2)
-    return AttentionTile(WGMMA_PAIRS, 32, 8, 2, 1) if pairs >= WGMMA_PAIRS else AttentionTile(32, 32, 8, 3, 2)
+    # Over an FP8 cache the query is converted, and so large a tile would then hold all of it in registers.
+    large = pairs >= WGMMA_PAIRS and pool.dtype == query.dtype
+    return AttentionTile(WGMMA_PAIRS, 32, 8, 2, 1) if large else AttentionTile(32, 32, 8, 3, 2)
 
 
 def tile_options(tile: AttentionTile) -> dict[str, int | None]:
