@@ -18,6 +18,8 @@ FOUR_LAYERS = {"num_hidden_layers": 4}  # the whole of these does not fit a card
 TWO_LAYERS = {"num_hidden_layers": 2}
 SHORT_WINDOW = {"sliding_window": 256}  # so that the longer prompt passes it
 ONE_OF_EACH = TWO_LAYERS | SHORT_WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+# Few of its tokens change an expert, but each that does outweighs all rounding. A short answer only counts those.
+ANSWER_TOKENS = {"glm-4.7-flash": 400}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def test_logits_err_at_most_half_as_much_again_as_transformers(tmp_path, record_
     limits = {"maxContextTokens": 1024, "maxPrefillTokens": 512}
     engine = start(folder, platform, dtype="bfloat16", memory={"kvCacheMiB": 256}, limits=limits)
     prompts = random_prompts([20, 600], vocab=4096)
-    answers = [logits_along(engine, prompt, 24) for prompt in prompts]
+    answers = [logits_along(engine, prompt, ANSWER_TOKENS.get(shape, 24)) for prompt in prompts]
     engine.close()
 
     def theirs(dtype):

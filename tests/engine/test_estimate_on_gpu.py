@@ -41,6 +41,7 @@ def test_the_estimate_is_within_5_percent_beside_the_kv_pool(tmp_path, record_pr
         eventually(lambda: server.process.poll() is not None or server.http.get("/ready").is_success, 600)
         assert server.ready().complete(ignore_eos=True).status_code == 200
         memory = server.status()["memory"]
+        server.stop()
     measured = memory["usedMiB"] - memory["kvCacheMiB"] - others.used / MIB
     planned = (plan.total - plan.parts["kvCacheMiB"] - others.used) / MIB
     record_property("memory", memory | {"measuredBesideKvMiB": round(measured), "plannedBesideKvMiB": round(planned)})

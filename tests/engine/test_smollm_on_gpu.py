@@ -58,6 +58,7 @@ def test_serving_with_the_default_settings(tmp_path, record_property):
                 assert fact in text
         status = eventually(lambda: (now := server.status())["graphs"]["replays"] >= 3 * 64 and now)
         used = driver_used_mib()
+        server.stop()
     record_property("status", status)
     graphs, memory = status["graphs"], status["memory"]
     assert (graphs["replayPercent"], graphs["eagerRuns"], graphs["fallbacks"]) == (100, 0, [])

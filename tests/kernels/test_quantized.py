@@ -78,7 +78,8 @@ def test_split_inputs_give_the_same_bits_each_time(target, kind, splits):
         new_arrivals(weight),
     )
     first, second = (multiply(x, weight, None, GELU_TANH, None, arrivals, tile) for _ in range(2))
-    target.assert_close(first, expected(x, weight, None, GELU_TANH))
+    # By its norm: a large `up` multiplies the rounding of a gate that is near 0.
+    assert relative_error(first, expected(x, weight, None, GELU_TANH)) < max(torch.finfo(target.dtype).eps, 1e-5)
     assert torch.equal(first, second)
     assert not arrivals.any()
 

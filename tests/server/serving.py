@@ -60,6 +60,11 @@ class Server:
         self.process.kill()
         self.process.wait()
 
+    def stop(self):
+        """Unlike leaving the block, it waits until the engine has given its GPU's memory back."""
+        self.process.terminate()
+        assert self.process.wait(60) == 0
+
     @property
     def log(self):
         return self._log.read_text()

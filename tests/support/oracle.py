@@ -9,15 +9,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 @cache
 def oracle(folder, dtype=torch.float32, device="cpu"):
-    only_whole = (
-        '"mistral3"' in Path(folder, "config.json").read_text()
-    )  # it has no class that reads the text model alone
-    return (
-        (AutoModelForImageTextToText if only_whole else AutoModelForCausalLM)
-        .from_pretrained(folder, dtype=dtype)
-        .to(device)
-        .eval()
-    )
+    only_whole = '"mistral3"' in Path(folder, "config.json").read_text()  # no class reads its text model alone
+    model = (AutoModelForImageTextToText if only_whole else AutoModelForCausalLM).from_pretrained(folder, dtype=dtype)
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 clamps at 7, whatever the config says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = getattr(model.config, "swiglu_limit", 7.0)
+    return model.to(device).eval()
 
 
 @torch.no_grad()

@@ -162,7 +162,8 @@ def write_rounded(source, out, kind, **options):
     program = Path(__file__).with_name("write_with_auto_round.py")
     command = [sys.executable, "-P", program, source, smollm(), out, kind, json.dumps(options)]
     out.mkdir(exist_ok=True)
-    done = subprocess.run(command, cwd=out, env=os.environ | {"PYTHONPATH": str(home)}, capture_output=True, text=True)
+    path = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(command, cwd=out, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (config,) = (out / "quantized").rglob("config.json")
     rounded = load_file(out / "rounded.safetensors")

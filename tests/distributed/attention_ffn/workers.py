@@ -65,7 +65,7 @@ def assert_nothing_local(attention, ffns, layers, before=(0, 0)):
         status = server.status()
         steps = status["graphs"]["replays"] + status["graphs"]["eagerRuns"]
         exchanges = status["ffn"]["replayed"] + status["ffn"]["eager"]
-        # Every step can be split in two, and start-up makes one pass that is no step.
-        assert 0 < steps * layers < exchanges <= (2 * steps + 1) * layers, (steps, exchanges)
+        # Start-up makes one pass that is no step, and every pass can be split in two.
+        assert 0 < steps * layers < exchanges <= 2 * (steps + 1) * layers, (steps, exchanges)
         assert status["ffn"]["overlapped"] > 0
         assert status["kv"]["freeTokens"] == status["kv"]["totalTokens"]

@@ -113,7 +113,8 @@ def test_two_ranks_give_a_single_workers_tokens(tiny, tmp_path, family, speculat
     if speculates:
         spec = {"mtp": {"steps": 3}} | ({"draft": model} if family == "qwen3" else {})
         model = with_native_head(model, tmp_path) if family == "qwen3_5_text" else model
-    single = start(model, **spec)
+    # On a GPU an answer ends a step later, and so gives other rows their suffix drafts later.
+    single = start(model, "cuda" if platform == "cuda" else "eager", **spec)
     expected = answer(single, prompts, greedy(24, ignore_eos=True))
     with running(model, platform, **spec) as (engine, probes):
         answers = answer(engine, prompts, greedy(24, ignore_eos=True))
