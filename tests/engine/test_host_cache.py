@@ -40,7 +40,7 @@ def take_turns(engine, folder, scheduler):
         histories = {name: [*histories[name], *answers[id].tokens, 9, 10, 11] for name, id in ids.items()}
         while scheduler.sessions.evict():
             pass
-        for block in [scheduler.blocks.take() for _ in range(scheduler.blocks.total)]:
+        for block in scheduler.blocks.take(scheduler.blocks.total):
             scheduler.blocks.give_back(block)
     return [answers[id] for id in ids.values()]
 

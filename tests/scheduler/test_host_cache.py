@@ -34,7 +34,7 @@ class Worker:
         blocks = self.scheduler.blocks
         while self.scheduler.sessions.evict():
             pass
-        for block in [blocks.take() for _ in range(blocks.total)]:
+        for block in blocks.take(blocks.total):
             blocks.give_back(block)
 
 

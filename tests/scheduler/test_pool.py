@@ -9,7 +9,7 @@ from fusegraph.core.cache_groups import FULL_ATTENTION
 from fusegraph.core.pool_shape import Cut, PoolShape
 from fusegraph.core.request import Request, Sampling
 from fusegraph.scheduler.blocks import Blocks
-from fusegraph.scheduler.page_pool import PagePool
+from fusegraph.scheduler.page_pool import PagePool, WholeBlockPool
 from fusegraph.scheduler.scheduler import Scheduler
 from tests.scheduler.device import CAPACITY, HYBRID, WINDOWED, Device, run
 
@@ -39,6 +39,32 @@ def test_the_cache_evicts_the_end_of_the_least_recently_used():
     pages.release(used)
     pages.take(1)
     assert [key for key in (b"a1", b"a2", b"b1", b"b2") if pages.find(key) is None] == [b"b2"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_pool_of_whole_blocks_does_what_the_general_one_does(seed):
+    def history(make):
+        draw, blocks, held, keys = Random(seed), Blocks(12), [], [bytes([each]) for each in range(20)]
+        pages = make(blocks)
+        for _ in range(500):
+            tag = draw.choice([None, "a", "b"])
+            match draw.randrange(5):
+                case 0:
+                    held.append(pages.take(min(draw.randrange(5), blocks.free)))
+                    for page in held[-1][: draw.randrange(5)]:
+                        pages.publish(page, draw.choice(keys), tag)
+                case 1:
+                    found = [page for key in draw.sample(keys, 3) if (page := pages.find(key))]
+                    yield pages.blocks_needed(2, found)
+                    pages.reuse(found, tag)
+                    held.append(found)
+                case 2 | 3 if held:
+                    pages.release(held.pop(draw.randrange(len(held))))
+                case _:
+                    pages.forget("a")
+            yield list(held), list(map(pages.find, keys)), blocks.free, blocks.blank, pages.spare, pages.tags.all
+
+    assert list(history(WholeBlockPool)) == list(history(lambda blocks: PagePool(blocks, Cut())))
 
 
 def test_a_group_takes_the_block_that_another_has_cached_the_longest():
@@ -117,7 +143,7 @@ def test_a_session_resumes_only_where_it_has_the_window(kept, reused):
     scheduler, device = start(WINDOWED, 60)
     prompt = prompt_of(100)
     outputs = run(scheduler, device, Request(0, prompt, Sampling(max_tokens=50), "talk"))
-    for block in [scheduler.blocks.take() for _ in range(scheduler.blocks.free)]:  # evicts what no session holds
+    for block in scheduler.blocks.take(scheduler.blocks.free):  # evicts what no session holds
         scheduler.blocks.give_back(block)
     history = prompt + [token for each in outputs for token in each.tokens]
     (output,) = run(scheduler, device, Request(1, [*history[:kept], 0, 0], Sampling(max_tokens=1), "talk"))

@@ -94,7 +94,7 @@ def drain(engine, answers=None):
 def leave_only(engine, blocks):
     """Take all but so many of the pool's blocks away. Returns a function that gives them back."""
     pool = engine.scheduler.blocks
-    withheld = [pool.take() for _ in range(pool.total - blocks)]
+    withheld = pool.take(pool.total - blocks)
     return lambda: [pool.give_back(block) for block in withheld]
 
 

@@ -22,14 +22,17 @@ class Blocks:
     def blank(self) -> int:
         return len(self._blank)
 
-    def take(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        else:
+    def take(self, count: int) -> list[int]:
+        """Blank blocks while there are any, and then the least recently used."""
+        kept = max(len(self._blank) - count, 0)
+        taken, self._blank[kept:] = self._blank[kept:], []
+        for _ in range(count - len(taken)):
             block, evict = self._cached.popitem(last=False)
             evict(block)
-        self.generations[block] += 1
-        return block
+            taken.append(block)
+        for block in taken:
+            self.generations[block] += 1
+        return taken
 
     def keep_cached(self, block: int, evict: Callable[[int], None]) -> None:
         """Nobody holds anything in the block. `evict` is called before it is handed out again."""

@@ -7,7 +7,7 @@ from fusegraph.core.cache_groups import SlidingWindow
 from fusegraph.core.pool_shape import PoolShape
 from fusegraph.core.step_plan import PAGE_TOKENS, pages_for
 from fusegraph.scheduler.blocks import Blocks
-from fusegraph.scheduler.page_pool import PagePool
+from fusegraph.scheduler.page_pool import PagePool, page_pool
 
 ABSENT = 0  # in a list of pages: one that has slid out of its window, or has yet to be taken
 
@@ -48,7 +48,7 @@ class PageGroups:
 
     def __init__(self, shape: PoolShape, blocks: Blocks) -> None:
         self.groups = tuple(shape.cuts)
-        self.pools = [PagePool(blocks, cut) for cut in shape.cuts.values()]
+        self.pools = [page_pool(blocks, cut) for cut in shape.cuts.values()]
         self._blocks = blocks
         self._windows = [(index, group) for index, group in enumerate(self.groups) if isinstance(group, SlidingWindow)]
 
@@ -78,8 +78,8 @@ class PageGroups:
     def fill(self, pages: Pages, stretches: Sequence[range]) -> None:
         """Take a new page for each that is absent in its group's stretch."""
         for own, stretch, taken in zip(pages.by_group, stretches, self._take(pages.absent(stretches)), strict=True):
-            for index, page in zip((at for at in stretch if own[at] == ABSENT), taken, strict=True):
-                own[index] = page
+            new, part = iter(taken), slice(stretch.start, stretch.stop)
+            own[part] = [next(new) if page == ABSENT else page for page in own[part]]
 
     def fill_for_load(self, pages: Pages, position: int) -> None:
         """Make these the pages that a sequence needs from `position` on: release the others, and take what lacks."""

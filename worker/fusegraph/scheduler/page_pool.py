@@ -129,7 +129,7 @@ class PagePool:
         elif self._unfilled:  # or each short request would leave a block nearly empty
             self._reopen(self._unfilled)
         else:
-            self._open(self._blocks.take())
+            self._open(*self._blocks.take(1))
 
     def _reopen(self, block: int) -> None:
         self._blocks.take_cached(block)
@@ -180,3 +180,41 @@ class PagePool:
             if page in self._keys:
                 del self._by_key[self._keys.pop(page)]
                 self.tags.clear(page)
+
+
+class WholeBlockPool(PagePool):
+    """A `PagePool` whose pages are whole blocks, as in a dense model. With no spare pages to track, it takes and
+    releases a long prompt's pages several times as fast."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        super().__init__(blocks, Cut())
+        self._in_use = self._holders
+
+    def take(self, count: int, promised: int = 0) -> list[int]:
+        taken = self._blocks.take(count)
+        self._holders.update(dict.fromkeys(taken, 1))
+        return sorted(taken)
+
+    def hold(self, pages: list[int]) -> None:
+        for page in pages:
+            if page not in self._holders:
+                self._blocks.take_cached(page)
+            self._holders[page] = self._holders.get(page, 0) + 1
+
+    def release(self, pages: list[int]) -> None:
+        evict = self._evict
+        for page in reversed(pages):
+            if others := self._holders.pop(page) - 1:
+                self._holders[page] = others
+            elif page in self._keys:
+                self._blocks.keep_cached(page, evict)
+            else:
+                self._blocks.give_back(page)
+
+    def _evict(self, block: int) -> None:
+        del self._by_key[self._keys.pop(block)]
+        self.tags.clear(block)
+
+
+def page_pool(blocks: Blocks, cut: Cut) -> PagePool:
+    return WholeBlockPool(blocks) if cut == Cut() else PagePool(blocks, cut)

@@ -3,10 +3,9 @@ saved."""
 
 from typing import NamedTuple
 
-from fusegraph.core.pool_shape import Cut
 from fusegraph.errors import StaleState
 from fusegraph.scheduler.blocks import Blocks
-from fusegraph.scheduler.page_pool import PagePool
+from fusegraph.scheduler.page_pool import WholeBlockPool
 
 NO_SLOT = 0  # of a sequence that has no recurrent state
 
@@ -25,7 +24,7 @@ class RecurrentStates:
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
-        self.pool = PagePool(blocks, Cut())
+        self.pool = WholeBlockPool(blocks)
 
     @property
     def held(self) -> int:
