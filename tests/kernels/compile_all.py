@@ -105,7 +105,7 @@ def launch_quantized(ops, dtype):
     weight = stack.of_expert(0)
     ops.quantized_linear(x, weight, None, SILU, None, new_arrivals(weight))
     experts_triton.multiply(x, stack, None, SortedPairs(ints(2), ints(2)), None, FLOAT32)
-    round_inputs(x)
+    round_inputs(x, 128)
 
 
 def launch_all(dtype, heads, kv_heads, dim, vocab):
@@ -176,6 +176,12 @@ def tuning_for(generation):
     return Tuning(True, {}, {Attending("prefill", 128, 1): AttentionTile(128, 128, 8, 3, 1)}, card=card)
 
 
+def leaves_registers_in_flight(loop):
+    """Whether a turn of the loop ends while Hopper's tensor cores may still read an operand from registers."""
+    from_registers = re.search(r"warp_group_dot .* : tensor<\S+ #ttg\.dot_op", loop)
+    return bool(from_registers) and re.findall(r"pendings = (\d+)", loop)[-1:] not in ([], ["0"])
+
+
 def main(launch=launch_all):
     compiled = []
     run = JITFunction.run
@@ -186,6 +192,7 @@ def main(launch=launch_all):
         loops = re.findall(r"scf\.for .*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)
         products = [loop for loop in loops if re.search(r"(tt\.dot|group_dot|gen5_mma) ", loop)]
         compiled[-1]["copiesAhead"] = [loop.count("async_copy_global_to_local") for loop in products]
+        compiled[-1]["registersInFlight"] = any(map(leaves_registers_in_flight, products))
         before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
         if kernel.metadata.launch_pdl:
             touched = re.findall(r"\b(?:ld|st|atom|red|cp\.async)\.\S*global\S*", before)

@@ -50,6 +50,9 @@ def test_every_kernel_compiles(generation, dtype, shape, tmp_path):
     attention = [kernel for kernel in compiled if kernel["name"] in ("_ragged", "_split", "_branching")]
     assert all(set(kernel["copiesAhead"]) == {2} for kernel in attention), attention
 
+    # The next turn would overwrite those registers, which gives wrong sums now and then.
+    assert [kernel for kernel in compiled if kernel["registersInFlight"]] == []
+
     # Only weights are read with evict_first. Nothing else may be touched while the kernel before still runs.
     early = {(kernel["name"], access) for kernel in compiled for access in kernel.get("beforeWait", ())}
     assert all(access.startswith("ld.") and "evict_first" in access for _, access in early), early

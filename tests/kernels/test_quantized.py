@@ -22,7 +22,7 @@ from fusegraph.kernels.quant.reference import new_arrivals
 from fusegraph.kernels.quant.rounding_triton import round_inputs
 from fusegraph.kernels.quant.tables import QuantizedTile
 from fusegraph.kernels.quant.tiles import FP8_CORES, fitted
-from fusegraph.kernels.quant.triton import multiply, multiply_with_torch
+from fusegraph.kernels.quant.triton import multiply
 from fusegraph.kernels.quant.weight import dequantize, pack, round_to_fp8, unpack
 from tests.kernels.quantized import KINDS, random_weight
 from tests.support.cards import CARDS
@@ -117,12 +117,12 @@ def test_only_the_columns_of_the_buffer_are_written(target):
     target.assert_close(actual, wanted)
 
 
-@pytest.mark.parametrize("group", [32, None])
+@pytest.mark.parametrize("group", [32, 64])
 def test_activations_are_rounded_as_torch_rounds_them(target, group):
     needs_fp8_cores(target)
     x = target.random(3, 168) * torch.tensor([[1e-3], [0], [100]], device=target.device, dtype=target.dtype)
     rounded, scales = round_inputs(x, group)
-    wanted, wanted_scales = round_to_fp8(torch.nn.functional.pad(x, (0, 24)).view(3, -1, group or 192))
+    wanted, wanted_scales = round_to_fp8(torch.nn.functional.pad(x, (0, 24)).view(3, -1, group))
     torch.testing.assert_close(scales, wanted_scales, atol=0, rtol=1e-6)
     values = unpack(rounded.view(torch.int32), 8).view(FP8).float()
     assert not values[:, 168:].any()
@@ -151,16 +151,6 @@ def exact_in_fp8(x):
     exact = (64 * x.clamp(-6, 6)).to(FP8).to(x.dtype)
     exact[:, ::32] = 448
     return exact / 2 ** (5 + torch.arange(len(x), device=x.device) % 3)[:, None]
-
-
-def test_torchs_fp8_gemm(target):
-    needs_fp8_cores(target)
-    if target.device == "cuda" and target.dtype != torch.bfloat16:
-        pytest.skip("it serves only bfloat16")
-    x, weight, bias = exact_in_fp8(target.random(32, 168)), weight_on(target, "FP8 rows", 96, 168), target.random(96)
-    for activation in (None, SILU):
-        actual = multiply_with_torch(x, weight, bias, activation)
-        assert relative_error(actual, expected(x, weight, bias, activation)) < 5e-3
 
 
 def random_routes(target, tokens, experts, chosen):
@@ -214,6 +204,7 @@ def test_each_kind_and_tile_compiles(generation, dtype, tmp_path):
     assert len(gemms) == 12
     room = CARDS[86 if generation == 80 else generation].shared_bytes  # both get the same tiles
     assert [kernel for kernel in gemms if kernel["shared"] > room or kernel.get("beforeWait")] == []
+    assert [kernel for kernel in gemms if kernel["registersInFlight"]] == []
     # Activations, codes, scales and zero points are all copied ahead of the loop, or each step would wait for memory.
     rounded = int(generation >= 89)  # then the activations have scales too
     copies = [4, 3, 3, 3, 2, 2 + rounded, 3 + rounded, 4, 3, 3, 3 + rounded, 3 + rounded]

@@ -1,4 +1,4 @@
-"""The fastest tile for each GEMM with a quantized weight, dense or grouped, or torch's FP8 GEMM."""
+"""The fastest tile for each GEMM with a quantized weight, dense or grouped."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -46,8 +46,6 @@ FP8_CORES = {
 }
 MOST_HEAD_TOKENS = 1024
 
-Choice = QuantizedTile | None  # None: torch's FP8 GEMM
-
 
 class _Load(NamedTuple):
     """A GEMM, with its weight on the meta device."""
@@ -62,11 +60,11 @@ class _Load(NamedTuple):
         return tiles.gemm_of(self.tokens * self.chosen, self.weight, DTYPE, gated=self.activation is not None)
 
     @property
-    def usual(self) -> Choice:
+    def usual(self) -> QuantizedTile:
         gemm = self.gemm
         if gemm.experts:
             return tiles.usual_experts_tile(gemm.tokens, self.weight, DTYPE, card())
-        return tiles.usual_dense_choice(gemm.tokens, self.weight, DTYPE, card())
+        return tiles.usual_dense_tile(gemm.tokens, self.weight, DTYPE, card())
 
 
 class _Finder(LayerFactory):
@@ -104,13 +102,13 @@ def loads(configs: Iterable[ModelConfig], rows: Sequence[int]) -> list[_Load]:
     return list({load.gemm: load for load in found}.values())
 
 
-def candidates(load: _Load) -> list[Choice]:
+def candidates(load: _Load) -> list[QuantizedTile]:
     """The tiles of the usual height and its neighbours', with splits for up to six programs a processor."""
     gemm, weight = load.gemm, load.weight
     height = tiles.experts_height(gemm.tokens, gemm.experts) if gemm.experts else gemm.tokens
     height = min(max(height, min(WEIGHT_ONLY)), max(WEIGHT_ONLY))
     tables = {False: WEIGHT_ONLY} | ({True: FP8_CORES} if tiles.can_round(weight, DTYPE, card()) else {})
-    found: list[Choice] = [None] if not gemm.experts and tiles.suits_torch(weight, DTYPE, card()) else []
+    found: list[QuantizedTile] = []
     for fp8, table in tables.items():
         if fp8 and height <= tiles.MOST_WEIGHT_ONLY_TOKENS:  # small steps keep their activations, as the docs say
             continue
@@ -129,7 +127,7 @@ def compilations(chosen: Iterable[_Load]) -> list[Callable[[], None]]:
         (load.gemm.kind, load.activation, tile): partial(_compile, load._replace(tokens=1), tile)
         for load in sorted(chosen, key=lambda each: -each.weight.rows)
         for tile in candidates(load)
-        if tile is not None and not load.gemm.experts
+        if not load.gemm.experts
     }
     return list(kinds.values())
 
@@ -175,7 +173,7 @@ class _Trial:
         ]
         self._sorted = [sort_pairs(routes, gemm.experts) for routes in self._routes]
 
-    def run(self, tile: Choice, copy: int) -> Tensor:
+    def run(self, tile: QuantizedTile, copy: int) -> Tensor:
         load = self._load
         with tuned_as(Tuning(card().can_chain, {}, quantized={load.gemm: tile})):
             if self._sorted:
@@ -196,7 +194,7 @@ class _Trial:
         ]
         return torch.cat(results)[order.argsort()]
 
-    def time(self, expected: Tensor, tile: Choice) -> float:
+    def time(self, expected: Tensor, tile: QuantizedTile) -> float:
         """Infinite if the tile needs more shared memory than there is."""
 
         def work() -> None:
@@ -214,6 +212,6 @@ class _Trial:
 def tune(load: _Load) -> dict[str, Any]:
     trial, usual = _Trial(load), load.usual
     tile, times = fastest(usual, candidates(load), partial(trial.time, trial.expected()))
-    print(load.gemm, *(f"{each and tuple(each)} {time:.2f};" for each, time in times.items()), flush=True)
+    print(load.gemm, *(f"{tuple(each)} {time:.2f};" for each, time in times.items()), flush=True)
     found = {"usual": round(times[usual], 2), "chosen": round(times[tile], 2)}
-    return {"load": load.gemm._asdict(), "tile": tile and tile._asdict(), "microseconds": found}
+    return {"load": load.gemm._asdict(), "tile": tile._asdict(), "microseconds": found}

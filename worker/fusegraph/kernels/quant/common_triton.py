@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from fusegraph.kernels.activation.reference import Activation
 from fusegraph.kernels.activation.triton import activated
@@ -130,6 +131,17 @@ def _of_tokens(scales: tl.tensor, real: tl.tensor, ROWS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _finished(total: tl.tensor) -> tl.tensor:
+    """Make Triton wait for a product whose left operand is in registers, by a use that costs no instruction.
+
+    On Hopper it would otherwise decode the next step's weights into those registers while the tensor cores read them.
+    """
+    if cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    return total
+
+
+@triton.jit
 def tile_sums(
     x: tl.tensor,
     x_scales: tl.tensor,  # [tokens, steps], if both are what `round_inputs` made
@@ -170,9 +182,9 @@ def tile_sums(
             if weight.zeros is not None:
                 zeros = _of_blocks(weight.zeros, block, real)
             tile = four_bit_weights(tile, scales, zeros, ENCODING, HALF, TYPE)
-            total = tl.dot(tile, values, total, input_precision="ieee")
+            total = _finished(tl.dot(tile, values, total, input_precision="ieee"))
         elif x_scales is None and weight.scales is None:
-            total = tl.dot(fp8_values(tile, HALF).to(TYPE), values, total, input_precision="ieee")
+            total = _finished(tl.dot(fp8_values(tile, HALF).to(TYPE), values, total, input_precision="ieee"))
         else:
             # FP8 tensor cores lose bits in a long sum, so even without blocks each step's sum is added apart from them.
             if x_scales is None:

@@ -11,7 +11,7 @@ from fusegraph.kernels.pdl import chained, take_turn
 from fusegraph.kernels.quant.weight import padded
 
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
-BLOCK = 2048  # activations that a program rounds, unless one group has more
+BLOCK = 2048  # activations that a program rounds
 
 
 @triton.jit
@@ -37,14 +37,13 @@ def _round_inputs(
     tl.store(scales + token * groups + group, scale, mask=group < groups)
 
 
-def round_inputs(x: Tensor, group: int | None = None) -> tuple[Tensor, Tensor]:
-    """`round_to_fp8` for each `group` of a contiguous `[tokens, inputs]`, a power of two; unset, for each whole token.
+def round_inputs(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """`round_to_fp8` for each `group` of a contiguous `[tokens, inputs]`, a power of two.
 
     The values are padded and ordered as `pack` does it to the weights, so that each meets its own.
     """
     (tokens, inputs), width = x.shape, padded(x.shape[1])
-    group = group or triton.next_power_of_2(width)
-    groups, together = triton.cdiv(inputs, group), max(BLOCK // group, 1)
+    groups, together = triton.cdiv(inputs, group), BLOCK // group
     rounded, scales = x.new_empty(tokens, width, dtype=FP8), x.new_empty(tokens, groups, dtype=torch.float32)
     _round_inputs[tokens, triton.cdiv(groups, together)](
         x,
@@ -54,7 +53,6 @@ def round_inputs(x: Tensor, group: int | None = None) -> tuple[Tensor, Tensor]:
         width,
         GROUP=group,
         GROUPS=together,
-        num_warps=min(max(group // 1024, 4), 32),
         **chained(x.device),
     )
     return rounded, scales

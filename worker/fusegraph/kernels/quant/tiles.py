@@ -21,22 +21,21 @@ FP8_CORES = QuantizedTile(tokens=128, rows=128, inputs=128, warps=8, stages=4, f
 FLOAT32 = QuantizedTile(tokens=16, rows=32, inputs=64, warps=4, stages=2)  # it multiplies without tensor cores
 AMPLE_SHARED_BYTES = 200 * KIB
 MOST_WEIGHT_ONLY_TOKENS = 64  # up to here FP8 cores would only add a launch, since reading the weights is all the cost
-LEAST_TORCH_TOKENS = 512  # from here on, torch's FP8 GEMM is bound by arithmetic, and was measured to be good at it
 LEAST_STEPS, MOST_SPLITS = 4, 8  # of a program that splits the inputs with others
 MOST_PARTIAL_SUMS = 1 << 16  # that the last of those programs adds up alone
 
 
-def dense_choice(x: Tensor, weight: QuantizedWeight, gated: bool) -> QuantizedTile | None:
-    """The tile that was measured on this card, or else the usual one. None leaves it to torch's FP8 GEMM."""
+def dense_tile(x: Tensor, weight: QuantizedWeight, gated: bool) -> QuantizedTile:
+    """The tile that was measured on this card, or else the usual one."""
     chosen = tuning.of_device(x.device)
-    usual = usual_dense_choice(len(x), weight, x.dtype, chosen.card)
+    usual = usual_dense_tile(len(x), weight, x.dtype, chosen.card)
     return chosen.quantized_tile(gemm_of(len(x), weight, x.dtype, gated), usual)
 
 
 def experts_tile(pairs: int, x: Tensor, weight: QuantizedWeight, gated: bool) -> QuantizedTile:
     chosen = tuning.of_device(x.device)
     usual = usual_experts_tile(pairs, weight, x.dtype, chosen.card)
-    return chosen.quantized_tile(gemm_of(pairs, weight, x.dtype, gated), usual) or usual
+    return chosen.quantized_tile(gemm_of(pairs, weight, x.dtype, gated), usual)
 
 
 def gemm_of(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, gated: bool) -> QuantizedGemm:
@@ -53,12 +52,6 @@ def gemm_of(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, gated: boo
 def can_round(weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> bool:
     """Whether FP8 tensor cores may serve. They take 32 inputs at a time, which must share their scale."""
     return weight.fp8_inputs and dtype.itemsize == 2 and card.capability >= (8, 9) and weight.group >= 32
-
-
-def suits_torch(weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> bool:
-    """torch's FP8 GEMM takes a scale for each row of either operand."""
-    aligned = weight.scales is None and weight.rows % 16 == 0
-    return can_round(weight, dtype, card) and card.is_hopper and dtype == torch.bfloat16 and aligned
 
 
 def _usual_tile(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile:
@@ -78,11 +71,6 @@ def _usual_tile(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, card: 
 def fitted(tile: QuantizedTile, weight: QuantizedWeight) -> QuantizedTile:
     """In FP8 a step's sum is scaled as a whole, so a step must lie within one group."""
     return tile._replace(inputs=min(tile.inputs, weight.group)) if weight.encoding is Encoding.FP8 else tile
-
-
-def usual_dense_choice(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile | None:
-    for_torch = tokens >= LEAST_TORCH_TOKENS and suits_torch(weight, dtype, card)
-    return None if for_torch else usual_dense_tile(tokens, weight, dtype, card)
 
 
 def usual_experts_tile(pairs: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile:

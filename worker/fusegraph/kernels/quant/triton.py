@@ -10,10 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusegraph.kernels import tuning
 from fusegraph.kernels.activation.reference import Activation
-from fusegraph.kernels.activation.triton import activate
-from fusegraph.kernels.fp8 import FP8
 from fusegraph.kernels.pdl import release, wait
 from fusegraph.kernels.quant.common_triton import (
     launch_arguments,
@@ -25,7 +22,7 @@ from fusegraph.kernels.quant.common_triton import (
 )
 from fusegraph.kernels.quant.rounding_triton import round_inputs
 from fusegraph.kernels.quant.tables import QuantizedTile
-from fusegraph.kernels.quant.tiles import dense_choice, suits_torch, usual_dense_tile
+from fusegraph.kernels.quant.tiles import dense_tile
 from fusegraph.kernels.quant.weight import QuantizedWeight
 
 LINE_BYTES = tl.constexpr(128)
@@ -121,17 +118,6 @@ def multiply(
     return out
 
 
-def multiply_with_torch(
-    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, activation: Activation | None
-) -> Tensor:
-    """For a weight that `suits_torch`."""
-    assert weight.row_scales is not None
-    rounded, scales = round_inputs(x.contiguous())
-    codes, row_scales = weight.codes.view(FP8).t(), weight.row_scales.view(1, -1)
-    projected = torch._scaled_mm(rounded, codes, scales, row_scales, bias, out_dtype=x.dtype)
-    return projected if activation is None else activate(projected, activation)
-
-
 def quantized_linear(
     x: Tensor,
     weight: QuantizedWeight,
@@ -140,10 +126,4 @@ def quantized_linear(
     out: Tensor | None,
     arrivals: Tensor,
 ) -> Tensor:
-    tile = dense_choice(x, weight, gated=activation is not None)
-    if tile is None:
-        card = tuning.of_device(x.device).card
-        if out is None and suits_torch(weight, x.dtype, card):
-            return multiply_with_torch(x, weight, bias, activation)
-        tile = usual_dense_tile(len(x), weight, x.dtype, card)
-    return multiply(x, weight, bias, activation, out, arrivals, tile)
+    return multiply(x, weight, bias, activation, out, arrivals, dense_tile(x, weight, gated=activation is not None))

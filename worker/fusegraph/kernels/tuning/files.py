@@ -55,7 +55,7 @@ class _Content(BaseModel):
     experts: list[_Entry[ExpertGemm, ExpertTile]] = []
     delta_prefill: list[_Entry[DeltaHeads, ChunkTile]] = Field([], alias="deltaPrefill")
     delta_round: list[_Entry[DeltaHeads, RoundTile]] = Field([], alias="deltaRound")
-    quantized: list[_Entry[QuantizedGemm, QuantizedTile | None]] = []
+    quantized: list[_Entry[QuantizedGemm, QuantizedTile]] = []
 
 
 def own_folder() -> Path:

@@ -129,7 +129,7 @@ class Tuning:
     experts: dict[ExpertGemm, ExpertTile] = field(default_factory=dict)
     delta_prefill: dict[DeltaHeads, ChunkTile] = field(default_factory=dict)
     delta_round: dict[DeltaHeads, RoundTile] = field(default_factory=dict)
-    quantized: dict[QuantizedGemm, QuantizedTile | None] = field(default_factory=dict)  # None: torch was faster
+    quantized: dict[QuantizedGemm, QuantizedTile] = field(default_factory=dict)
     card: Card = INTERPRETER  # for a kernel that works out its own tile
     files: tuple[str, ...] = ()  # the tuned files that these choices come from
 
@@ -149,8 +149,8 @@ class Tuning:
         near = [pairs for pairs in kin if pairs <= 2 * gemm.pairs <= 4 * pairs]
         return kin[min(near, key=lambda pairs: abs(math.log(pairs / gemm.pairs)))] if near else None
 
-    def quantized_tile(self, gemm: QuantizedGemm, usual: QuantizedTile | None) -> QuantizedTile | None:
-        """The choice that was measured for this very weight at the next number of tokens, if that is near."""
+    def quantized_tile(self, gemm: QuantizedGemm, usual: QuantizedTile) -> QuantizedTile:
+        """The tile that was measured for this very weight at the next number of tokens, if that is near."""
         kin = {each.tokens: tile for each, tile in self.quantized.items() if each._replace(tokens=gemm.tokens) == gemm}
         near = [tokens for tokens in kin if gemm.tokens <= tokens < max(2 * gemm.tokens, LOWEST_TILE + 1)]
         return kin[min(near)] if near else usual
