@@ -18,7 +18,7 @@ FOUR_LAYERS = {"num_hidden_layers": 4}  # the whole of these does not fit a card
 TWO_LAYERS = {"num_hidden_layers": 2}
 SHORT_WINDOW = {"sliding_window": 256}  # so that the longer prompt passes it
 ONE_OF_EACH = TWO_LAYERS | SHORT_WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-# Few of its tokens change an expert, but each that does outweighs all rounding. A short answer only counts those.
+# A token that changes an expert outweighs all rounding, so in a short answer the ratio of the errors is mostly chance.
 ANSWER_TOKENS = {"glm-4.7-flash": 400}
 
 

@@ -24,11 +24,15 @@ SPECULATION = {
 WIDE = ["beam.maxWidth=1024", "beam.maxSteps=3"]
 
 
+def settings_of(shape, speculates, wide, folder):
+    return settings_for(shape, SPECULATION[shape] * speculates + WIDE * wide, folder)
+
+
 @pytest.mark.parametrize("wide", [False, True], ids=["narrow", "wide"])
 @pytest.mark.parametrize("speculates", [False, True], ids=["plain", "speculating"])
 @pytest.mark.parametrize("shape", SPECULATION)
 def test_the_estimate_is_within_5_percent_beside_the_kv_pool(tmp_path, record_property, shape, speculates, wide):
-    settings = settings_for(shape, SPECULATION[shape] * speculates + WIDE * wide, tmp_path)
+    settings = settings_of(shape, speculates, wide, tmp_path)
     (spec := tmp_path / "spec.json").write_text(settings.model_dump_json(by_alias=True, exclude_unset=True))
     gc.collect()
     torch.cuda.empty_cache()

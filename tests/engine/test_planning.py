@@ -21,6 +21,7 @@ from fusegraph.errors import DoesNotFit, InvalidSettings
 from fusegraph.runner.device import MemoryUsage
 from fusegraph.runner.graphs.capture_sizes import CaptureSizes
 from tests.engine.download.test_fetch import INDEX, hub  # noqa: F401
+from tests.engine.test_estimate_on_gpu import settings_of
 from tests.support.checkpoints import with_native_head
 from tests.support.engines import LIMITS, start
 
@@ -77,6 +78,16 @@ def test_it_is_within_5_percent_of_what_an_h100_was_recorded_to_hold(name, tuned
         assert found.total / MIB - pool == pytest.approx(memory["usedMiB"] - recorded_pool, rel=0.05)
         block = pool / (found.sizes.blocks + 1)  # a pool has whole blocks, and those runs had whole pages
         assert abs(pool - recorded_pool) < 0.01 * recorded_pool + block
+
+
+@pytest.mark.parametrize(
+    "run", json.loads((RESULTS / "estimate.json").read_text()), ids="{0[shape]}-{0[speculates]}-{0[wide]}".format
+)
+def test_it_is_within_5_percent_of_a_worker_that_filled_an_h100(run, tmp_path):
+    settings = settings_of(run["shape"], run["speculates"], run["wide"], tmp_path)
+    found = estimate(settings, fetch_configs(settings), "serve", unused(settings, H100, True), True)
+    beside_the_pool = (found.total - found.parts["kvCacheMiB"]) / MIB
+    assert beside_the_pool == pytest.approx(run["memory"]["measuredBesideKvMiB"], rel=0.05)
 
 
 def test_each_part_is_what_an_engine_allocates(tiny, tmp_path):
