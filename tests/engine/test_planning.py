@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from fusegraph.cli.bench.shapes import SHAPES, settings_for
 from fusegraph.cli.plan import parse_size, print_plan
@@ -16,7 +17,7 @@ from fusegraph.core.manifest import make_settings
 from fusegraph.core.request import ModelFiles
 from fusegraph.engine import builder
 from fusegraph.engine.download.fetch import fetch_configs, fetch_model
-from fusegraph.engine.memory.estimate import estimate, unused
+from fusegraph.engine.memory.estimate import check_room, estimate, unused
 from fusegraph.errors import DoesNotFit, InvalidSettings
 from fusegraph.runner.device import MemoryUsage
 from fusegraph.runner.graphs.capture_sizes import CaptureSizes
@@ -108,6 +109,16 @@ def test_the_status_has_the_estimate_beside_the_measurement(tiny, monkeypatch):
     spec = {"memory": {"kvCacheMiB": 9}, "limits": LIMITS}
     found = estimate(make_settings({"model": {"uri": str(tiny())}} | spec), ModelFiles(tiny()), "serve", device, False)
     assert start(tiny(), **spec).status()["memory"]["estimatedMiB"] == round(found.total / MIB) >= 709
+
+
+@pytest.mark.parametrize(("shape", "used", "named"), [("qwen3-8b", 75_000, True), ("mixtral-8x7b", 600, False)])
+def test_a_refusal_says_so_if_something_else_holds_the_gpu(tmp_path, monkeypatch, shape, used, named):
+    monkeypatch.setattr("fusegraph.engine.memory.estimate.choose_device", lambda gpus: torch.device("cuda"))
+    monkeypatch.setattr("fusegraph.engine.memory.estimate.usage", lambda at: MemoryUsage("GPU", H100, used * MIB))
+    settings = settings_for(shape, [], tmp_path)
+    with pytest.raises(DoesNotFit, match="The model does not fit") as refusal:
+        check_room(settings, fetch_configs(settings), ["serve"])
+    assert (f"{used} of this GPU's 81079 MiB were already in use" in str(refusal.value)) == named
 
 
 def test_sizing_a_model_does_not_import_torchs_compiler(tmp_path):

@@ -17,7 +17,7 @@ from fusegraph.distributed.tensor_parallel.leader import Leader
 from fusegraph.engine.config import EngineConfig
 from fusegraph.engine.engine import Engine
 from fusegraph.engine.memory.costs import CostModel
-from fusegraph.engine.memory.estimate import check_host_memory
+from fusegraph.engine.memory.estimate import check_host_memory, naming_other_users
 from fusegraph.engine.prefill_decode import handoff_connectors
 from fusegraph.engine.status import Reserved
 from fusegraph.engine.structured_output import GrammarMatchers
@@ -81,7 +81,8 @@ def _build(
     config = EngineConfig.read(settings, files, on_gpu=platform.device.type == "cuda")
     check_host_memory(settings)
     cost_model = CostModel(config, executor, before.name)
-    sizes = executor.sizes(before, settings.memory.percent_on(config.on_gpu), partial(_choose_sizes, cost_model))
+    with naming_other_users(before, config.on_gpu):
+        sizes = executor.sizes(before, settings.memory.percent_on(config.on_gpu), partial(_choose_sizes, cost_model))
     try:
         engine = _Builder(config, cost_model, sizes, executor, platform, progress).engine(before.used, membership)
         # Rank 0 checks for all ranks, and an attention worker can run nothing before it has its FFN worker.

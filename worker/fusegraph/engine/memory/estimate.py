@@ -1,7 +1,7 @@
 """Where one role's memory will go, from config.json and the settings. It needs neither a GPU nor the weights."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,6 +27,7 @@ from fusegraph.runner.executor import Executor
 PLANNED_GPU = "NVIDIA H100 80GB HBM3"
 CONTEXT_BYTES = 600 * MIB  # that card with nothing on it but a CUDA context
 NCCL_BYTES = 512 * MIB  # an allowance, not a measurement
+MOST_OWN_BYTES = 2048 * MIB  # that a worker's context and NCCL take of a GPU before it has loaded anything
 _META = torch.device("meta")
 
 
@@ -91,7 +92,9 @@ def check_room(settings: Settings, files: ModelFiles, roles: Sequence[Role]) -> 
             if role != "ffn":
                 check_host_memory(settings)
             device = choose_device(settings.of_role(role).gpu.count)
-            estimate(settings, files, role, usage(device), device.type == "cuda")
+            found, on_gpu = usage(device), device.type == "cuda"
+            with naming_other_users(found, on_gpu):
+                estimate(settings, files, role, found, on_gpu)
         except (DoesNotFit, InvalidSettings) as error:
             refusals.append(error)
         except UnsupportedModel:
@@ -99,6 +102,20 @@ def check_room(settings: Settings, files: ModelFiles, roles: Sequence[Role]) -> 
         else:
             return
     raise refusals[-1]
+
+
+@contextmanager
+def naming_other_users(device: MemoryUsage, on_gpu: bool) -> Iterator[None]:
+    """Add to a `DoesNotFit` that something else holds the GPU's memory, if it does."""
+    try:
+        yield
+    except DoesNotFit as error:
+        if not on_gpu or device.used <= MOST_OWN_BYTES:
+            raise
+        raise DoesNotFit(
+            f"{error} {device.used // MIB} of this GPU's {device.total // MIB} MiB were already in use, by another "
+            "model or program, or by a worker that is still stopping. nvidia-smi shows which."
+        ) from None
 
 
 def check_host_memory(settings: Settings) -> None:
