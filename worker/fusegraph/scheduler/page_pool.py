@@ -184,7 +184,7 @@ class PagePool:
 
 class WholeBlockPool(PagePool):
     """A `PagePool` whose pages are whole blocks, as in a dense model. With no spare pages to track, it takes and
-    releases a long prompt's pages several times as fast."""
+    releases a long prompt's pages about twice as fast."""
 
     def __init__(self, blocks: Blocks) -> None:
         super().__init__(blocks, Cut())
