@@ -1,7 +1,7 @@
 """A tier of the prefix cache: the pages and recurrent states that one pool of blocks holds, by their keys."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import islice
 from typing import NamedTuple
 
 from fusegraph.core.cache_groups import SlidingWindow
@@ -52,21 +52,28 @@ class CacheHit(NamedTuple):
 
 
 def furthest(tiers: Sequence[CacheTier], keys: Iterable[bytes]) -> CacheHit:
-    """What these tiers together have of the pages with those keys. It stops asking for keys at the first miss."""
+    """What these tiers together have of the pages with those keys. It stops asking for keys soon after a miss."""
     first = tiers[0]
     pools = list(zip(*(tier.pages.pools for tier in tiers), strict=True))  # for each group
-    whole = [own for own, group in zip(pools, first.shape.cuts, strict=True) if not isinstance(group, SlidingWindow)]
-    keys = list(takewhile(lambda key: all(_find(own, key) for own in whole), keys))
-    pages = Pages([[_find(own, key) for key in keys] for own in pools])
+    found: list[list[int]] = [[] for _ in pools]
+    whole = [own for own, group in zip(found, first.shape.cuts, strict=True) if not isinstance(group, SlidingWindow)]
+    unasked = iter(keys)
+    keys = []
+    while not any(ABSENT in own for own in whole) and (more := list(islice(unasked, len(keys) + 1))):
+        keys += more
+        for own, of_group in zip(found, pools, strict=True):
+            own += _find(of_group, more)
+    pages = Pages(found)[: min((own.index(ABSENT) for own in whole if ABSENT in own), default=len(keys))]
     position = paged = first.pages.resumable(pages, pages.count * PAGE_TOKENS)
     states = [tier.states.pool for tier in tiers]
-    while first.shape.recurrent and position and not _find(states, keys[position // PAGE_TOKENS - 1]):
+    while first.shape.recurrent and position and ABSENT in _find(states, [keys[position // PAGE_TOKENS - 1]]):
         position = first.pages.resumable(pages, position - PAGE_TOKENS)
     return CacheHit(position, paged, pages)
 
 
-def _find(pools: Iterable[PagePool], key: bytes) -> int:
+def _find(pools: Iterable[PagePool], keys: list[bytes]) -> list[int]:
+    """Each key's page in the first pool that has it."""
+    pages = [ABSENT] * len(keys)
     for pool in pools:
-        if (page := pool.find(key)) is not None:
-            return page
-    return ABSENT
+        pages = [page or own or ABSENT for page, own in zip(pages, pool.find_each(keys), strict=True)]
+    return pages

@@ -68,11 +68,13 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def find_each(self, keys: list[bytes]) -> Iterable[int | None]:
+        return map(self._by_key.get, keys)
+
     def reuse(self, pages: list[int], tag: str | None) -> None:
         """Hold cached pages for a request with this tag."""
         self.hold(pages)
-        for page in pages:
-            self.tags.used(page, tag)
+        self.tags.all_used(pages, tag)
 
     def hold(self, pages: list[int]) -> None:
         for page in pages:

@@ -30,6 +30,10 @@ class Tags:
             tags.add(tag)
             self._pages.setdefault(tag, set()).add(page)
 
+    def all_used(self, pages: list[int], tag: str | None) -> None:
+        for page in filter(self._tags.__contains__, pages):
+            self.used(page, tag)
+
     def clear(self, page: int) -> None:
         for tag in self._tags.pop(page, ()):
             self._pages[tag].remove(page)
