@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 
+from fusegraph.core import token_budget
 from fusegraph.core.beam_params import Search
 from fusegraph.core.draft_counts import DraftCounts
 from fusegraph.core.request import Sampling
@@ -63,7 +64,8 @@ def test_the_rounds_padding_may_lie_over_a_prompt(tiny, architecture, platform):
 
 
 @pytest.mark.parametrize("platform", CHEAP_PLATFORMS)
-def test_the_last_block_runs_on_the_round_and_the_chunks_ends(model, platform):
+def test_the_last_block_runs_on_the_round_and_the_chunks_ends(model, platform, monkeypatch):
+    monkeypatch.setattr(token_budget, "SPREAD", 1)  # only a large step is narrowed
     prompts = random_prompts([7, 20, 300, 480])
     limits = {"maxPrefillTokens": 512, "maxContextTokens": 512}
     engine = start(model, platform, mtp=MTP, limits=limits, memory={"kvCacheMiB": 4})
@@ -120,12 +122,12 @@ def test_a_round_that_would_crowd_the_prompts_out_has_its_own_pass(model):
 def test_every_planned_mixed_step_has_a_captured_shape(batch, prefill, max_steps):
     shapes, budget = (
         CaptureSizes(batch, prefill, DraftCounts(max_steps), BeamLimits(), padded=True),
-        TokenBudget(prefill),
+        TokenBudget(prefill, speculates=max_steps > 0),
     )
     captured = set(shapes.all)
     for rows, steps in product(range(1, batch + 1, 1 + batch // 100), range(max_steps + 1)):
         own = rows * (steps + 1)
-        most = budget.for_prompts(own)
+        most = budget.for_prompts(own, backlog=10**6)
         assert 0 < most <= prefill
         for tokens in (1, (most + 1) // 2, most):
             if (shape := shapes.mixed(tokens, 1, rows, steps)) is None:
@@ -135,8 +137,27 @@ def test_every_planned_mixed_step_has_a_captured_shape(batch, prefill, max_steps
             assert shape.rows >= rows and prefill >= shape.tokens >= max(tokens + own, shape.round.tokens)
 
 
+def test_waiting_prompts_are_spread_over_rounds_in_steps_that_need_no_padding():
+    def sizes(budget, rows):
+        return [rows + budget.for_prompts(rows, backlog) for backlog in (1, 512, 1500, 6000, 20_000)]
+
+    assert sizes(TokenBudget(4096), 32) == [256, 256, 512, 1536, 2048]
+    assert sizes(TokenBudget(4096), 256) == [384, 512, 640, 1792, 2048]
+    assert sizes(TokenBudget(4096, speculates=True), 256) == [512, 512, 768, 2048, 2048]
+    assert sizes(TokenBudget(4096, sparsity=4), 32) == [1024, 1024, 1024, 1536, 2048]
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("llama", [256, 256, 91]), ("qwen3_moe", [601])])
+def test_a_prompt_beside_an_answer_takes_larger_steps_if_experts_share_them(tiny, family, sizes):
+    model, prompts = tiny(family, max_position_embeddings=1024), random_prompts([4, 600])
+    engine = start(model, limits={"maxPrefillTokens": 1024, "maxContextTokens": 700}, memory={"kvCacheMiB": 8})
+    answers, shapes = staggered(engine, prompts, [FULL] * 2)
+    assert [shape.tokens for shape in mixed(shapes)] == sizes
+    assert_greedy(model, prompts, [each.tokens for each in answers], 14)
+
+
 def test_running_answers_halve_a_large_prefill():
-    assert [TokenBudget(4096).for_prompts(tokens) for tokens in (0, 1, 128, 1024, 1025)] == [
+    assert [TokenBudget(4096).for_prompts(tokens, 10**6) for tokens in (0, 1, 128, 1024, 1025)] == [
         4096,
         2047,
         1920,

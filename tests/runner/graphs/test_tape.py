@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusegraph.runner.graphs import buckets
+from fusegraph.core import buckets
 from tests.support.tape import NotCapturable, TapeBackend
 
 

@@ -10,6 +10,7 @@ from fusegraph.core.draft_counts import DraftCounts
 from fusegraph.core.limits import Sizes
 from fusegraph.core.request import MAX_STOP_TOKENS, Capacity, ModelFiles
 from fusegraph.core.settings import Settings
+from fusegraph.core.token_budget import TokenBudget
 from fusegraph.models.config import AdapterShape, ModelConfig
 from fusegraph.models.parts.attention import with_kv_dtype
 from fusegraph.models.registry import read_config
@@ -77,6 +78,10 @@ class EngineConfig:
             max_sessions=sizes.sessions,
             lowered=sizes.lowered,
         )
+
+    def token_budget(self, sizes: Sizes) -> TokenBudget:
+        sparsity = max((moe.count / moe.chosen for moe in self.target.experts), default=1)
+        return TokenBudget(sizes.prefill, speculates=self.max_steps > 0, sparsity=sparsity)
 
     def capture_sizes(self, sizes: Sizes, padded: bool) -> CaptureSizes:
         return CaptureSizes(sizes.batch, sizes.prefill, self.draft_counts, sizes.beam, padded)

@@ -12,6 +12,7 @@ from fusegraph.models.parts.norms import PreNorms
 
 if TYPE_CHECKING:
     from fusegraph.models.eagle import EagleHead
+    from fusegraph.models.parts.moe import MoeSpec
 
 STREAM_COPIES = 5  # tensors of the hidden size that live through a block: the residual, updates and normed inputs
 
@@ -84,6 +85,11 @@ class ModelConfig:
     def ffns(self) -> tuple[FfnSpec, ...]:
         """The distinct ones, in the order of their first layers."""
         return tuple(dict.fromkeys(block.ffn for block in self.blocks))
+
+    @property
+    def experts(self) -> tuple["MoeSpec", ...]:
+        """The routed experts of those that have some."""
+        return tuple(ffn.experts for ffn in self.ffns if ffn.experts is not None)
 
     @property
     def recurrent(self) -> bool:

@@ -1,6 +1,7 @@
 """Choosing what the next step runs: a round for each sequence that is due one, and prefill chunks up to a budget."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from fusegraph.core.request import Output
 from fusegraph.core.step_plan import (
@@ -48,7 +49,7 @@ class StepPlanner:
 
     def __init__(
         self,
-        max_prefill_tokens: int,
+        budget: TokenBudget,
         *,
         waiting: WaitingSequences,
         batch: RunningBatch,
@@ -58,8 +59,7 @@ class StepPlanner:
         sessions: Sessions,
         adapters: AdapterSlots,
     ) -> None:
-        self._chunk_tokens = max_prefill_tokens
-        self._budget = TokenBudget(max_prefill_tokens)
+        self._budget, self._chunk_tokens = budget, budget.max_prefill_tokens
         self._waiting, self._batch, self._loads = waiting, batch, loads
         self._pages, self._cache, self._sessions = pages, cache, sessions
         self._adapters = adapters
@@ -129,8 +129,11 @@ class StepPlanner:
 
     def _plan_chunks(self, plan: StepPlan, admit: bool) -> list[ScheduledSequence]:
         chunks: list[ScheduledSequence] = []
-        budget = self._budget.for_prompts(len(plan.round_rows) * ((plan.average_steps or plan.steps) + 1))
-        unfinished = (sequence for sequence in list(self._batch.running.values()) if sequence.unscheduled)
+        begun = [sequence for sequence in self._batch.running.values() if sequence.unscheduled]
+        waiting = islice(self._waiting.queue, MAX_PREFILL_ROWS)
+        backlog = sum(each.unscheduled for each in begun) + sum(len(each.tokens) for each in waiting)
+        budget = self._budget.for_prompts(len(plan.round_rows) * ((plan.average_steps or plan.steps) + 1), backlog)
+        unfinished = iter(begun)
         while budget and len(chunks) < MAX_PREFILL_ROWS:
             sequence = next(unfinished, None) or (self._admit(plan) if admit else None)
             if sequence is None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from fusegraph.core.pool_shape import PoolShape
 from fusegraph.core.request import Caller, Capacity, Logprobs, Output, PromptLogprobs, Request
 from fusegraph.core.step_plan import NO_TOKEN, PAGE_TOKENS, StepPlan, StepResult
+from fusegraph.core.token_budget import TokenBudget
 from fusegraph.errors import FusegraphError
 from fusegraph.scheduler.adapter_slots import AdapterSlots
 from fusegraph.scheduler.cache_tier import CacheTier
@@ -48,12 +49,13 @@ class Scheduler:
         answer_tokens: int = 0,
         host_blocks: int = 0,
         adapter_slots: int = 0,
+        budget: TokenBudget | None = None,
     ) -> None:
         """The cache pool has so many `blocks` of that `shape`, and the one in host memory `host_blocks`.
 
         `lookahead` is 1 if a position's state depends on the next token, as an EAGLE head's does, and else 0.
         The first of the `connectors` that matches a prompt loads it. `answer_tokens` is the size of the ring of
-        recent answers.
+        recent answers. Unset, the `budget` is that of a dense model with no drafts.
         """
         self.capacity, self._lookahead = capacity, lookahead
         self.connectors = list(connectors)
@@ -69,7 +71,7 @@ class Scheduler:
         self._loads = Loads(self.connectors, self.batch, self.pages, self.states, self._cache)
         self.adapters = AdapterSlots(adapter_slots, self.batch)
         self._planner = StepPlanner(
-            capacity.max_prefill_tokens,
+            budget or TokenBudget(capacity.max_prefill_tokens),
             waiting=self._waiting,
             batch=self.batch,
             loads=self._loads,

@@ -28,7 +28,6 @@ from fusegraph.kernels.moe.triton import multiply
 from fusegraph.kernels.tuning import ExpertGemm, ExpertTile, Tuning
 from fusegraph.kernels.tuning.experts import usual_expert_tile
 from fusegraph.models.config import ModelConfig
-from fusegraph.models.parts.moe import MoeSpec
 
 TOKENS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 POPULARITY = 0.2  # the spread of the experts' mean logits: a trained router is not even, unlike one of random weights
@@ -61,9 +60,7 @@ class _Load(NamedTuple):
 
 
 def loads(configs: Iterable[ModelConfig]) -> list[_Load]:
-    # Gemma 4's experts lie beside an MLP.
-    ffns = ((getattr(ffn, "experts", ffn), config.hidden_size) for config in configs for ffn in config.ffns)
-    layers = [(ffn, hidden) for ffn, hidden in ffns if isinstance(ffn, MoeSpec)]
+    layers = [(moe, config.hidden_size) for config in configs for moe in config.experts]
     return sorted(
         {
             _Load(ExpertGemm(moe.count, outputs, inputs, gated, pairs=tokens * moe.chosen), moe.chosen)

@@ -11,6 +11,7 @@ from fusegraph.layers.block import Mixer
 
 if TYPE_CHECKING:
     from fusegraph.models.layer_factory import LayerFactory
+    from fusegraph.models.parts.moe import MoeSpec
 
 Ffn = Callable[[Tensor], Tensor]
 Matrix = tuple[int, int]  # outputs, inputs
@@ -63,6 +64,10 @@ class FfnSpec(PartSpec, Protocol):
     @property
     def modules(self) -> tuple[str, ...]:
         """The names within a block of the checkpoint under which its weights lie, and no others."""
+
+    @property
+    def experts(self) -> "MoeSpec | None":
+        """Its routed experts, if it has any."""
 
     def declare(self, make: "LayerFactory", block: str) -> Ffn:
         """Make its layer, and declare the weights within the block of that name."""

@@ -18,6 +18,7 @@ class MlpSpec:
     activation: Activation = SILU
 
     modules = ("mlp",)
+    experts = None
 
     def declare(self, make: LayerFactory, block: str) -> FeedForward:
         mlp = self.declare_unsummed(make, f"{block}.mlp")

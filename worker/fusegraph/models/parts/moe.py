@@ -1,7 +1,7 @@
 """The mixture of experts."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from fusegraph.layers.moe import Experts, MixtureOfExperts, Router, SharedExpert
 from fusegraph.models.formats.experts import USUAL_EXPERTS, ExpertLayout
@@ -24,6 +24,10 @@ class MoeSpec:
     layout: ExpertLayout = USUAL_EXPERTS
 
     modules: ClassVar[tuple[str, ...]] = ("mlp",)  # its weights are declared under the first
+
+    @property
+    def experts(self) -> Self:
+        return self
 
     def declare(self, make: LayerFactory, block: str) -> MixtureOfExperts:
         name = f"{block}.{self.modules[0]}"

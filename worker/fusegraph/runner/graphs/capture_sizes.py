@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+from fusegraph.core import buckets
 from fusegraph.core.draft_counts import DraftCounts
 from fusegraph.core.settings import BeamLimits
 from fusegraph.core.step_plan import MAX_PREFILL_ROWS
 from fusegraph.core.token_budget import TokenBudget
-from fusegraph.runner.graphs import buckets
 from fusegraph.runner.graphs.shapes import (
     HEAD_ROWS,
     BeamStep,
@@ -37,10 +37,9 @@ class CaptureSizes:
         self._prefill_rows = min(max_batch_size, MAX_PREFILL_ROWS)
         self._rows = buckets.buckets(buckets.ROWS, max_batch_size)
         self._tokens = buckets.buckets(buckets.TOKENS, max_prefill_tokens)
-        self._budget = TokenBudget(max_prefill_tokens)
+        self._budget = TokenBudget(max_prefill_tokens, speculates=drafts.max_steps > 0)
         self._mixed_rows = buckets.buckets(buckets.MIXED_ROWS, max_batch_size)
-        ladder = buckets.MIXED_TOKENS_WITH_DRAFTS if drafts.max_steps else buckets.MIXED_TOKENS
-        self._mixed_tokens = buckets.buckets(ladder, self._budget.max_mixed_tokens)
+        self._mixed_tokens = self._budget.mixed_sizes
         self._searches = buckets.buckets(buckets.SEARCHES, beam.max_requests)
         self._widths = buckets.buckets(buckets.WIDTHS, beam.max_width)
         shapes: list[Shape] = [self._prefill_at(tokens) for tokens in self._tokens]
