@@ -38,6 +38,7 @@ def launch(layer, dtype, fp8):
     steps = [
         (32, {"tail": ints(32, 17)}),
         (8, {}),
+        (16, {}),
         (1, {}),
         (4, {"starts": ints(5)}),
         (1, {"branches": Branches(ints(2, 8), *ints(3, 4))}),

@@ -45,3 +45,14 @@ def random_weight(kind, shape, dtype, device="cpu", seed=0):
     on_device = {name: each.to(device) for name, each in tensors.items()}
     fp8 = encoding is Encoding.FP8
     return QuantizedWeight(encoding, inputs, **on_device, group=group or 128, block_rows=block_rows, fp8_inputs=fp8)
+
+
+def relative_error(actual, exact):
+    return float((actual.float() - exact.float()).norm() / exact.float().norm())
+
+
+def exact_in_fp8(x):
+    """Each group has a peak of 448 times a power of two, which differs from token to token."""
+    exact = (64 * x.clamp(-6, 6)).to(FP8).to(x.dtype)
+    exact[:, ::32] = 448
+    return exact / 2 ** (5 + torch.arange(len(x), device=x.device) % 3)[:, None]

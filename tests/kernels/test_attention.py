@@ -47,6 +47,42 @@ def test_decode_and_verify(target, heads, kv_heads, dim, contexts, width):
     check(target, len(positions), heads, pool, AttentionMetadata(*paging, target.ints(positions)))
 
 
+UNEQUAL = [[5, 700, 0, 40, 1, 3, 530, 2, 9], [0] * 8 + [1500]]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(2, 1, 1), (10, 2, 7)])
+@pytest.mark.parametrize(
+    "contexts", [*UNEQUAL, pytest.param([30_000, *range(0, 900, 3), 8000], marks=pytest.mark.gpu)], ids=len
+)
+def test_long_contexts_among_short_ones_are_cut_into_parts(target, heads, kv_heads, width, contexts):
+    pool, paging = paged(target, contexts, kv_heads, 16)
+    positions = [max(context - width, 0) + offset for context in contexts for offset in range(width)]
+    check(target, len(positions), heads, pool, AttentionMetadata(*paging, target.ints(positions)))
+
+
+def mixed_step(target, chunks, contexts, width, tokens, kv_heads, dim):
+    """The pool and the two views of a batch that begins with the chunks, and ends with a round."""
+    pool, (table, rows, lengths) = paged(target, [start + count for start, count in chunks] + contexts, kv_heads, dim)
+    positions = [start + offset for start, count in chunks for offset in range(count)]
+    positions, own = target.ints(positions + [0] * (tokens - len(positions))), slice(len(chunks))
+    starts = target.ints([0, *accumulate(count for _, count in chunks)])
+    prompts = AttentionMetadata(table, rows[own], lengths[own], positions, starts=starts)
+    positions = target.ints([max(context - width, 0) + offset for context in contexts for offset in range(width)])
+    return pool, prompts, AttentionMetadata(table, rows[own.stop :].clone(), lengths[own.stop :].clone(), positions)
+
+
+@pytest.mark.parametrize(("contexts", "width"), [([0, 0, 0, 0, 600, 0, 7], 2), ([0] * 9, 3), ([0] * 20 + [30, 5], 1)])
+def test_a_round_s_padding_leaves_the_prompts_under_it_alone(target, contexts, width):
+    pool, prompts, round = mixed_step(target, [(20, 9), (0, 17), (0, 0)], contexts, width, 32, 1, 16)
+    query = target.random(32, 6, 16)[:, :2]
+    expected = REFERENCE.attend_mixed(query.float(), pool.float(), prompts, round)
+    torch.testing.assert_close(expected[:26], REFERENCE.attend(query.float(), pool.float(), prompts)[:26])
+    torch.testing.assert_close(
+        expected[26:], REFERENCE.attend(query[-len(round.positions) :].float(), pool.float(), round)[-6:]
+    )
+    target.assert_close(target.ops.attend_mixed(query, pool, prompts, round), expected)
+
+
 def test_drafts_past_the_end_of_a_row_read_nothing_beyond_it(target):
     pool, paging = paged(target, [32], 3, 64)
     check(target, 4, 9, pool, AttentionMetadata(*paging, target.ints([30, 31, 32, 33])))

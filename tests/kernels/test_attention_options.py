@@ -31,6 +31,7 @@ class Layer:
 QUICK = {
     "window-sinks-scale": Layer(window=90, sinks=True, scale=0.3),
     "tiny-window-fp8": Layer(window=2, fp8=True),
+    "long-window-sinks": Layer(2, 1, window=300, sinks=True),
     "latent": Layer(3, 1, 30, scale=0.2, latent_dim=24),
 }
 SLOW = {
@@ -119,7 +120,9 @@ class Step:
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize(("contexts", "width"), [([333], 1), ([1, 105, 0, 17, 170], 4)])
+@pytest.mark.parametrize(
+    ("contexts", "width"), [([333], 1), ([1, 105, 0, 17, 170], 4), ([0, 3, 0, 400, 0, 0, 0, 0, 9], 2)]
+)
 def test_decode_and_verify(target, layer, contexts, width):
     step = Step(target, layer, contexts)
     for sequence, context in enumerate(contexts):

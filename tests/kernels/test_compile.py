@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from fusegraph import kernels
+from tests.kernels.early_reads import READ_EARLY, may_come_before_the_wait
 from tests.support.cards import CARDS
 
 QWEN3_8B, SMOLLM2, WIDEST = (32, 8, 128, 151936), (9, 3, 64, 49152), (4, 1, 256, 300)
@@ -47,13 +48,12 @@ def test_every_kernel_compiles(generation, dtype, shape, tmp_path):
     assert [kernel for kernel in compiled if kernel["shared"] > CARDS[generation].shared_bytes] == []
 
     # A slight change to attention's loop stops Triton from copying both keys and values ahead, with the same results.
-    attention = [kernel for kernel in compiled if kernel["name"] in ("_ragged", "_split", "_branching")]
+    attention = [kernel for kernel in compiled if kernel["name"] in ("_ragged", "_split", "_balanced", "_branching")]
     assert all(set(kernel["copiesAhead"]) == {2} for kernel in attention), attention
 
     # The next turn would overwrite those registers, which gives wrong sums now and then.
     assert [kernel for kernel in compiled if kernel["registersInFlight"]] == []
 
-    # Only weights are read with evict_first. Nothing else may be touched while the kernel before still runs.
     early = {(kernel["name"], access) for kernel in compiled for access in kernel.get("beforeWait", ())}
-    assert all(access.startswith("ld.") and "evict_first" in access for _, access in early), early
-    assert {name for name, _ in early} == ({"_one_row", "_few_rows"} if generation >= 90 else set())
+    assert all(may_come_before_the_wait(*each) for each in early), early
+    assert {name for name, _ in early} == (set(READ_EARLY) if generation >= 90 else set())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernels.early_reads import may_come_before_the_wait
 from tests.support.cards import CARDS
 
 
@@ -40,7 +41,9 @@ def test_a_layer_compiles(generation, dtype, layer, cache, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
-    assert {"_ragged", "_split", "_branching", "_merge"} <= {kernel["name"] for kernel in compiled}
+    assert {"_ragged", "_split", "_balanced", "_branching", "_merge"} <= {kernel["name"] for kernel in compiled}
     assert [kernel for kernel in compiled if kernel["shared"] > CARDS[generation].shared_bytes] == []
     assert all(copies > 0 for kernel in compiled for copies in kernel["copiesAhead"]), "a loop waits for each block"
-    assert not any(kernel.get("beforeWait") for kernel in compiled)
+    assert all(
+        may_come_before_the_wait(kernel["name"], each) for kernel in compiled for each in kernel.get("beforeWait", ())
+    )

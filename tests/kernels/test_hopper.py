@@ -16,7 +16,7 @@ from fusegraph.kernels.ops import REFERENCE
 from fusegraph.kernels.rope.reference import HeadNorms
 from fusegraph.kernels.tuning import Attending, AttentionTile, Gemm, HopperTile, Tuning
 from tests.kernels.conftest import Target
-from tests.kernels.test_attention import check, paged
+from tests.kernels.test_attention import check, mixed_step, paged
 
 WIDE, SHARED = HopperTile(128, 192, 3), HopperTile(128, 256, 4, sharers=2)
 SMALL, SPLIT, BOTH = HopperTile(32, 64, 4), HopperTile(32, 64, 3, splits=4), HopperTile(64, 128, 4, 2, 2)
@@ -158,6 +158,37 @@ def test_a_chain_that_reuses_its_buffers_replays_to_the_same_bits(hopper, tokens
         graph.replay()
         wrong += (got != expected).any()
     assert wrong.item() == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("chunk", "real"), [((0, 200), 56), ((3000, 250), 3), ((0, 1), 64)])
+def test_a_round_that_runs_beside_the_prompts_replays_to_the_same_bits(hopper, chunk, real):
+    """Each layer's queries, and its newest keys and values, are written just before, to the same memory."""
+    contexts = [0] * (64 - real) + [40 + 1500 * (row % 9 == 0) + 7 * row for row in range(real)]
+    pool, prompts, round = mixed_step(hopper, [chunk], contexts, 1, 256, 8, 128)
+    start, projection = hopper.random(256, 4096), hopper.random(6144, 4096) / 64
+    pages = round.page_table[round.rows, round.positions // 16]
+    slots = torch.cat([torch.zeros_like(pages).repeat(3), (16 * pages + round.positions % 16) * (round.context > 0)])
+    rotations, positions = hopper.random(1, 128).float(), torch.zeros_like(slots)
+
+    def chain(pause):
+        x = start
+        for _ in range(4):
+            qkv = pause(gemm_triton.multiply(x, projection, None, False, SHARED)).view(256, 48, 128)
+            pause(hopper.ops.rope_and_store(qkv, rotations, positions, pool, slots, None))
+            x = pause(hopper.ops.attend_mixed(qkv[:, :32], pool, prompts, round)).flatten(1)
+        return x, qkv
+
+    (expected, qkv), graph = chain(lambda x: torch.cuda.synchronize() or x), torch.cuda.CUDAGraph()
+    exact = REFERENCE.attend_mixed(qkv[:, :32].float(), pool.float(), prompts, round)
+    hopper.assert_close(expected, exact.flatten(1))
+    with torch.cuda.graph(graph):
+        got, _ = chain(lambda x: x)
+    wrong = torch.zeros((), device="cuda")
+    for _ in range(1000):
+        graph.replay()
+        wrong += (got != expected).any()
+    assert wrong.item() == 0 and "hopper_attention" in hopper.launched
 
 
 @pytest.mark.parametrize(

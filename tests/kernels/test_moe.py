@@ -9,7 +9,7 @@ from fusegraph.kernels.moe.pairs_triton import sort_pairs
 from fusegraph.kernels.moe.reference import Routes, Shared
 from fusegraph.kernels.ops import REFERENCE
 from fusegraph.kernels.tuning import ExpertTile, Tuning
-from fusegraph.kernels.tuning.experts import USUAL_TILES, WIDE_TILE
+from fusegraph.kernels.tuning.experts import HOPPER_TILES, SMALL_TILES
 
 
 def matrices(target, experts, hidden, size):
@@ -46,8 +46,8 @@ def test_pairs_that_are_too_few_to_sort_may_share_an_expert(target):
 @pytest.mark.parametrize(
     "tile",
     [
-        WIDE_TILE,
-        *(pytest.param(tile, marks=pytest.mark.full) for tile in USUAL_TILES.values()),
+        HOPPER_TILES[128],
+        *(pytest.param(tile, marks=pytest.mark.full) for tile in SMALL_TILES.values()),
         *(
             pytest.param(ExpertTile(height, *shape), marks=pytest.mark.gpu)
             for height, shapes in SHAPES.items()
@@ -61,7 +61,7 @@ def test_each_tile_at_sizes_that_it_does_not_divide(target, tile, monkeypatch):
         target.dtype == torch.float32 or not tuning.of_device(torch.device("cuda")).card.is_hopper
     ):
         pytest.skip("the largest tiles need 16 bits and Hopper's shared memory")
-    if target.device == "cpu" and tile not in (WIDE_TILE, *USUAL_TILES.values()):
+    if target.device == "cpu" and tile not in (HOPPER_TILES[128], *SMALL_TILES.values()):
         pytest.skip("too many for the interpreter")
     monkeypatch.setattr(Tuning, "expert_tile", lambda own, gemm: tile)
     experts = target.ints([[2]] * (tile.pairs + 3) + [[0]])

@@ -24,7 +24,7 @@ from fusegraph.kernels.quant.tables import QuantizedTile
 from fusegraph.kernels.quant.tiles import FP8_CORES, fitted
 from fusegraph.kernels.quant.triton import multiply
 from fusegraph.kernels.quant.weight import dequantize, pack, round_to_fp8, unpack
-from tests.kernels.quantized import KINDS, random_weight
+from tests.kernels.quantized import KINDS, exact_in_fp8, random_weight, relative_error
 from tests.support.cards import CARDS
 
 FULL = pytest.mark.full
@@ -41,10 +41,6 @@ def weight_on(target, kind, *shape):
 
 def expected(x, weight, bias, activation):
     return REFERENCE.quantized_linear(x, weight, bias, activation, None, None)
-
-
-def relative_error(actual, exact):
-    return float((actual.float() - exact.float()).norm() / exact.float().norm())
 
 
 def needs_fp8_cores(target):
@@ -144,13 +140,6 @@ def test_fp8_tensor_cores(target, kind):
     x = exact_in_fp8(x)
     actual = multiply(x, weight, bias, SILU, None, arrivals, tile)
     assert relative_error(actual, expected(x, weight, bias, SILU)) < 5e-3
-
-
-def exact_in_fp8(x):
-    """Each group has a peak of 448 times a power of two, which differs from token to token."""
-    exact = (64 * x.clamp(-6, 6)).to(FP8).to(x.dtype)
-    exact[:, ::32] = 448
-    return exact / 2 ** (5 + torch.arange(len(x), device=x.device) % 3)[:, None]
 
 
 def random_routes(target, tokens, experts, chosen):

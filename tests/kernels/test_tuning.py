@@ -19,7 +19,7 @@ from fusegraph.kernels.tuning import (
 )
 from fusegraph.kernels.tuning.cards import H100
 from fusegraph.kernels.tuning.delta import usual_chunk_tile
-from fusegraph.kernels.tuning.experts import USUAL_TILES, WIDE_TILE, usual_expert_tile
+from fusegraph.kernels.tuning.experts import HOPPER_TILES, usual_expert_tile
 from fusegraph.kernels.tuning.hopper_tiles import waves
 from tests.support.cards import CARDS
 
@@ -54,20 +54,21 @@ def test_attention_gets_the_tile_of_the_nearest_load_of_its_kind_and_head_size()
 
 def test_experts_get_a_measured_tile_only_for_the_same_matrices_and_about_as_many_pairs():
     gemm = ExpertGemm(128, 768, 2048, True, 100)
-    tile = Tuning(False, {}, experts={gemm: USUAL_TILES[16], gemm._replace(pairs=400): WIDE_TILE}).expert_tile
+    low, tall = HOPPER_TILES[16], HOPPER_TILES[128]
+    tile = Tuning(False, {}, experts={gemm: low, gemm._replace(pairs=400): tall}).expert_tile
     assert [tile(gemm._replace(pairs=pairs)) for pairs in (49, 50, 199, 201, 800, 801)] == [
-        *(None, USUAL_TILES[16], USUAL_TILES[16], WIDE_TILE, WIDE_TILE, None)
+        *(None, low, low, tall, tall, None)
     ]
     assert tile(gemm._replace(outputs=384)) is tile(gemm._replace(types="float32")) is None
 
 
 def test_the_experts_usual_tile_grows_with_their_pairs_as_far_as_the_card_has_room():
-    def tiles(card, inputs):
-        gemms = (ExpertGemm(256, 512, inputs, True, 8 * tokens) for tokens in (1, 256, 512, 1024, 8192))
+    def tiles(card):
+        gemms = (ExpertGemm(256, 512, 2048, True, 8 * tokens) for tokens in (1, 512, 1024, 2048, 8192))
         return [usual_expert_tile(gemm, card)[:2] for gemm in gemms]
 
-    assert tiles(H100, 2048) == [(16, 64), (16, 64), (32, 128), (64, 128), (128, 256)]
-    assert tiles(H100, 512)[-1] == tiles(CARDS[89], 2048)[-1] == (128, 128)
+    assert tiles(H100) == [(16, 128), (16, 128), (32, 128), (64, 256), (128, 256)]
+    assert tiles(CARDS[89]) == [(16, 64), (16, 64), (32, 128), (64, 128), (128, 128)]
 
 
 def test_the_scan_of_a_sequence_is_one_wave_wherever_it_has_room_for_three_stages():

@@ -49,6 +49,7 @@ class TritonOps(Ops):
     mix_experts = staticmethod(experts.mix_experts)
     mix_quantized_experts = staticmethod(quantized_experts.mix_quantized_experts)
     attend = staticmethod(attention.attend)
+    attend_mixed = staticmethod(attention.attend_mixed)
     convolve = staticmethod(conv.convolve)
     convolve_beams = staticmethod(conv.convolve_beams)
     delta_rule = staticmethod(delta.delta_rule)

@@ -2,6 +2,9 @@
 
 Every program of a chained kernel calls `wait` before it writes anything, or reads anything but weights, and before it
 returns. A kernel then cannot end before its predecessor has, so waiting for one is waiting for all before it.
+
+Attention in a round also reads its `AttentionMetadata` early. That is older than the pass's embedding, whose kernel is
+not chained.
 """
 
 import torch

@@ -52,6 +52,9 @@ class Attention(ABC):
         paging, pool = batch.paging[self.group], cache["kv"]
 
         def attend(queries: Tensor) -> Tensor:
+            if isinstance(asking, Batch) and asking.round is not None:
+                prompts, round = (paging.applied_to(each.view) for each in (asking, asking.round))
+                return self.ops.attend_mixed(queries, pool, prompts, round, self.options)
             return asking.mix(
                 lambda own, view: self.ops.attend(queries[own], pool, paging.applied_to(view), self.options)
             )

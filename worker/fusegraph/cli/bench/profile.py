@@ -23,7 +23,7 @@ IDLE, OTHER = "between kernels", "other"
 # By the names of our kernels, of cuBLAS's, and of torch's operations on a CPU. The first that matches counts.
 PARTS = {
     "products": r"^_(one_row|few_rows)$|hopper_product|nvjet|gemm|gemv|cutlass|splitKreduce|^aten::(linear|mm|matmul)$",
-    "attention": r"^_(ragged|split|merge|merge_few|branching)$|hopper_attention|scaled_dot_product",
+    "attention": r"^_(ragged|split|merge|merge_few|balanced|join_parts|branching)$|hopper_attention|scaled_dot_product",
     "norms, RoPE and SiLU": r"^_(rms_norm|rope_and_store|general_rope_and_store|latent_rope_and_store|activate)$",
 }
 

@@ -49,10 +49,16 @@ WIDE = [  # for heads of 512 and latent attention, of any kind
         ((16, 4), (32, 8), (64, 8)), (32, 64), ((2, 2), (3, 1))
     )
 ]
-TILES = {"prefill": LARGE, "beams": LARGE, "decode": SMALL, "wide": WIDE}
+OF_256 = [  # in place of LARGE, for heads of more than 128
+    AttentionTile(64, 32, 4, 2, 2),
+    AttentionTile(64, 64, 4, 2, 1),
+    AttentionTile(128, 32, 8, 3, 1),
+    AttentionTile(128, 64, 8, 2, 1),
+]
+TILES = {"prefill": LARGE, "beams": LARGE, "decode": SMALL, "256": OF_256, "wide": WIDE}
 # The kind, the sequences, each one's tokens, and the contexts, which include those tokens unless they are beams.
 SIZES = [
-    ("prefill", 1, 512, (512,)),
+    ("prefill", 1, 512, (512, 6000)),
     ("prefill", 1, 4096, (4096,)),
     ("beams", 1, 256, (1000, 5000)),
     ("beams", 2, 256, (1000, 5000)),
@@ -88,7 +94,9 @@ class _Load(NamedTuple):
 
     @property
     def tiles(self) -> list[AttentionTile]:
-        return TILES["wide" if self.head_dim > WIDE_HEAD else self.kind]
+        if self.head_dim > WIDE_HEAD:
+            return TILES["wide"]
+        return TILES["256" if self.head_dim > 128 and self.kind != "decode" else self.kind]
 
 
 def _heads_of(spec: AnyAttentionSpec) -> tuple[int, int, int, int]:

@@ -17,10 +17,12 @@ from fusegraph.kernels.fp8 import FP8, LARGEST
 from fusegraph.kernels.moe.pairs_triton import sort_pairs
 from fusegraph.kernels.ops import REFERENCE, triton_ops
 from fusegraph.kernels.quant import experts_triton, tiles
+from fusegraph.kernels.quant.hopper_tiles import fp8_tiles, weight_only_tiles
 from fusegraph.kernels.quant.reference import new_arrivals, project
-from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile
+from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile, WeightOnlyTile
 from fusegraph.kernels.quant.weight import Encoding, QuantizedWeight
-from fusegraph.kernels.tuning import Tuning
+from fusegraph.kernels.tuning import HopperTile, Tuning
+from fusegraph.kernels.tuning.tables import AnyQuantizedTile
 from fusegraph.layers.linear import JoinedLinear, Linear
 from fusegraph.layers.moe import Experts
 from fusegraph.models.causal_lm import CausalLM
@@ -30,7 +32,6 @@ from fusegraph.models.formats.quantized import QuantizedExperts, QuantizedLinear
 from fusegraph.models.layer_factory import LayerFactory
 from fusegraph.models.loader.parameters import Parameters
 from fusegraph.models.loader.shard import Shard, Size
-from fusegraph.models.parts.moe import MoeSpec
 
 # For each height: rows, inputs, warps and stages.
 WEIGHT_ONLY = {
@@ -60,11 +61,11 @@ class _Load(NamedTuple):
         return tiles.gemm_of(self.tokens * self.chosen, self.weight, DTYPE, gated=self.activation is not None)
 
     @property
-    def usual(self) -> QuantizedTile:
+    def usual(self) -> AnyQuantizedTile:
         gemm = self.gemm
         if gemm.experts:
             return tiles.usual_experts_tile(gemm.tokens, self.weight, DTYPE, card())
-        return tiles.usual_dense_tile(gemm.tokens, self.weight, DTYPE, card())
+        return tiles.usual_dense_tile(gemm, self.weight, DTYPE, card())
 
 
 class _Finder(LayerFactory):
@@ -91,8 +92,7 @@ class _Finder(LayerFactory):
 def loads(configs: Iterable[ModelConfig], rows: Sequence[int]) -> list[_Load]:
     found = []
     for config in configs:
-        ffns = (getattr(ffn, "experts", ffn) for ffn in config.ffns)  # Gemma 4's experts lie beside an MLP
-        chosen = max((ffn.chosen for ffn in ffns if isinstance(ffn, MoeSpec)), default=1)
+        chosen = max((moe.chosen for moe in config.experts), default=1)
         for weight, activation in _Finder(config).found if config.weight_format else ():
             if weight.codes.dim() == 3:
                 found += [_Load(weight, activation, tokens, chosen) for tokens in TOKENS]
@@ -102,7 +102,22 @@ def loads(configs: Iterable[ModelConfig], rows: Sequence[int]) -> list[_Load]:
     return list({load.gemm: load for load in found}.values())
 
 
-def candidates(load: _Load) -> list[QuantizedTile]:
+def candidates(load: _Load) -> Sequence[AnyQuantizedTile]:
+    return (_hopper_candidates(load) if card().is_hopper and not load.gemm.experts else []) or _triton_candidates(load)
+
+
+def _hopper_candidates(load: _Load) -> list[WeightOnlyTile | HopperTile]:
+    from fusegraph.kernels.quant import hopper  # needs a CUDA build of torch
+
+    gemm, weight = load.gemm, load.weight
+    found: Iterable[WeightOnlyTile | HopperTile] = weight_only_tiles(gemm, weight.kind, card().processors)
+    if tiles.rounds_inputs(gemm.tokens, weight, DTYPE, card()):
+        found = fp8_tiles(gemm, card().processors)
+    x = torch.empty(gemm.tokens, gemm.inputs, dtype=DTYPE, device="meta")
+    return [tile for tile in dict.fromkeys(found) if hopper.fits(x, weight, None, gemm.gated, tile)]
+
+
+def _triton_candidates(load: _Load) -> list[QuantizedTile]:
     """The tiles of the usual height and its neighbours', with splits for up to six programs a processor."""
     gemm, weight = load.gemm, load.weight
     height = tiles.experts_height(gemm.tokens, gemm.experts) if gemm.experts else gemm.tokens
@@ -132,7 +147,7 @@ def compilations(chosen: Iterable[_Load]) -> list[Callable[[], None]]:
     return list(kinds.values())
 
 
-def _compile(load: _Load, tile: QuantizedTile) -> None:
+def _compile(load: _Load, tile: AnyQuantizedTile) -> None:
     with suppress(OutOfResources):
         _Trial(load, copies=1).run(tile, 0)
 
@@ -173,7 +188,7 @@ class _Trial:
         ]
         self._sorted = [sort_pairs(routes, gemm.experts) for routes in self._routes]
 
-    def run(self, tile: QuantizedTile, copy: int) -> Tensor:
+    def run(self, tile: AnyQuantizedTile, copy: int) -> Tensor:
         load = self._load
         with tuned_as(Tuning(card().can_chain, {}, quantized={load.gemm: tile})):
             if self._sorted:
@@ -194,11 +209,12 @@ class _Trial:
         ]
         return torch.cat(results)[order.argsort()]
 
-    def time(self, expected: Tensor, tile: QuantizedTile) -> float:
-        """Infinite if the tile needs more shared memory than there is."""
+    def time(self, expected: Tensor, tile: AnyQuantizedTile) -> float:
+        """Of one norm and one GEMM, as in a step. Infinite if the tile needs more shared memory than there is."""
 
         def work() -> None:
             for copy in range(self._copies):
+                triton_ops().rms_norm(self._x[: self._load.tokens], self._x[0], 1e-6)
                 self.run(tile, copy)
 
         try:

@@ -26,7 +26,7 @@ from fusegraph.models.config import ModelConfig
 from fusegraph.models.registry import read_config
 from fusegraph.runner.device import choose_device, cores
 
-ROWS = [1, *(2**power for power in range(4, MANY_ROWS.bit_length()))]
+ROWS = sorted([1, 384, 640, 768, *(2**power for power in range(4, MANY_ROWS.bit_length()))])  # mixed steps lie between
 COMPILER_BYTES = 4 << 30  # of the GPU's memory, for each process that compiles
 
 
@@ -50,12 +50,23 @@ class TunedFile:
         partial = self._path.with_suffix(".partial")  # an engine may start meanwhile
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps(self._content, indent=1) + "\n", "utf-8")
+            partial.write_text(_as_text(self._content), "utf-8")
             partial.replace(self._path)
         except OSError as error:
             raise InvalidSettings(f"Cannot write {self._path}: {error}. Name another place with --folder.") from error
         if sections:
             print(f"Wrote {self._path}", flush=True)
+
+
+def _as_text(content: dict[str, Any]) -> str:
+    """JSON with a line for each entry."""
+
+    def text(value: Any) -> str:
+        if not isinstance(value, list):
+            return json.dumps(value)
+        return "[" + ",".join(f"\n  {json.dumps(entry)}" for entry in value) + "\n ]"
+
+    return "{" + ",".join(f"\n {json.dumps(name)}: {text(value)}" for name, value in content.items()) + "\n}\n"
 
 
 def tune(

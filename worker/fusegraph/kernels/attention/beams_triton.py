@@ -74,7 +74,7 @@ def _branching(
     context = tl.load(contexts + sequence)
     pages = page_table + tl.load(rows + sequence).to(tl.int64) * table_stride
     newest = context + length - 1  # the position of every beam
-    begin, end = own_split(first_page_seen(newest, L), context, BLOCK_N)
+    begin, end = own_split(first_page_seen(newest, L), context, tl.program_id(1), tl.num_programs(1), BLOCK_N)
     softmax, positions = Softmax(total, peak, mass), tl.zeros_like(pair) + newest
     softmax = scan_masking_edges(softmax, query, positions, keys, pages, begin, end, end, scale, L, BLOCK_N)
     store_softmax(softmax, parts, part_scores, (token * L.heads + head) * splits + split, real, cache_scales, L)

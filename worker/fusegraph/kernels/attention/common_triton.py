@@ -38,13 +38,14 @@ class Softmax(NamedTuple):
 def load_query(
     queries: tl.tensor, pool: tl.tensor, token: tl.tensor, head: tl.tensor, real: tl.tensor, L: tl.constexpr
 ) -> QueryTile:
+    """It reads past the L1 cache, which may be stale in a kernel that has not waited for the last."""
     source = queries + (token * L.query_stride + head * (L.dim + L.rest))[:, None]
     dims = tl.arange(0, L.block_dim)[None, :]
-    query = tl.load(source + dims, mask=real[:, None] & (dims < L.dim), other=0.0)
+    query = tl.load(source + dims, mask=real[:, None] & (dims < L.dim), other=0.0, cache_modifier=".cg")
     rest = query
     if L.rest > 0:
         more = tl.arange(0, L.block_rest)[None, :]
-        rest = tl.load(source + L.dim + more, mask=real[:, None] & (more < L.rest), other=0.0)
+        rest = tl.load(source + L.dim + more, mask=real[:, None] & (more < L.rest), other=0.0, cache_modifier=".cg")
     if pool.dtype.element_ty == tl.uint8 and query.dtype == tl.bfloat16:
         query, rest = query.to(tl.float16), rest.to(tl.float16)
     return QueryTile(query, rest)
@@ -117,10 +118,12 @@ def first_page_seen(position: tl.tensor, L: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def own_split(first: tl.tensor, context: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's share of the positions from `first` to `context`. The splits are the grid's second axis."""
-    share = tl.cdiv(tl.maximum(context - first, 0), tl.num_programs(1) * BLOCK_N) * BLOCK_N
-    begin = first + tl.program_id(1) * share
+def own_split(
+    first: tl.tensor, context: tl.tensor, split: tl.tensor, splits: tl.tensor, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One split's share of the positions from `first` to `context`."""
+    share = tl.cdiv(tl.maximum(context - first, 0), splits * BLOCK_N) * BLOCK_N
+    begin = first + split * share
     return begin, tl.minimum(begin + share, context)
 
 

@@ -390,7 +390,7 @@ INLINE void consume(const Arguments& given) {
 
 extern "C" __global__ void __launch_bounds__(384, 1)
 hopper_attention(const __grid_constant__ TensorMap pool, const __grid_constant__ Arguments given) {
-    release_next_kernel();
+    if (BEAMS) release_next_kernel();
     if (threadIdx.x <= 2 * STAGES) {
         init_barrier(full(threadIdx.x), 4);
         init_barrier(empty(threadIdx.x), 8);
@@ -398,9 +398,10 @@ hopper_attention(const __grid_constant__ TensorMap pool, const __grid_constant__
     }
     if (threadIdx.x == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&pool) : "memory");
     __syncthreads();
+    wait_for_last_kernel();
+    if (!BEAMS) release_next_kernel();  // a mixed step's round then reads the queries and the cache with no wait
     if (warp_index() < 4) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        wait_for_last_kernel();
         produce(given, pool);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

@@ -90,6 +90,19 @@ def attend(query: Tensor, pool: Tensor, view: AttentionMetadata, options: Attent
     return out[..., : options.latent_dim].contiguous()
 
 
+def attend_mixed(
+    query: Tensor, pool: Tensor, prompts: AttentionMetadata, round: AttentionMetadata, options: AttentionOptions = PLAIN
+) -> Tensor:
+    """`attend` for a prefill and a round at once. The round has the last tokens, which are padding to the prompts.
+
+    Only its sequences with no context may lie over the prompts' tokens.
+    """
+    out, own = attend(query, pool, prompts, options), slice(-len(round.positions), None)
+    real = (round.context > 0).repeat_interleave(len(round.positions) // len(round.rows))
+    out[own][real] = attend(query[own], pool, round, options)[real]
+    return out
+
+
 def _paged(pages: Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:
     """The positions from `first` to `end`, and their slots."""
     at = torch.arange(min(first, end), end, device=pages.device)

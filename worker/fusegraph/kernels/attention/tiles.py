@@ -9,6 +9,7 @@ from fusegraph.kernels.attention.layout import Layout
 from fusegraph.kernels.attention.merge_triton import MAX_SPLITS
 from fusegraph.kernels.tuning import Attending, AttentionTile
 
+PREFILL_TILE, DECODE_TILE = AttentionTile(64, 64, 4, 2, 2), AttentionTile(32, 64, 4, 3, 2)
 WIDE_HEAD = 256  # beyond it, the sums of a tile fit only the registers of eight warps
 WGMMA_PAIRS = 64  # the fewest rows that Hopper's large matrix instructions take
 
@@ -34,6 +35,13 @@ def tile_for(kind: str, query: Tensor, pool: Tensor, usual: AttentionTile, pairs
     # Over an FP8 cache the query is converted, and so large a tile would then hold all of it in registers.
     large = pairs >= WGMMA_PAIRS and pool.dtype == query.dtype
     return AttentionTile(WGMMA_PAIRS, 32, 8, 2, 1) if large else AttentionTile(32, 32, 8, 3, 2)
+
+
+def decode_tile(query: Tensor, pool: Tensor, width: int) -> AttentionTile:
+    """The tile for a round in which each sequence has `width` tokens."""
+    pairs = width * query.shape[1] // pool.shape[2]
+    tile = tile_for("decode", query, pool, DECODE_TILE, pairs)
+    return tile._replace(pairs=16) if pairs <= 16 else tile
 
 
 def tile_options(tile: AttentionTile) -> dict[str, int | None]:

@@ -1,8 +1,8 @@
 """The Triton kernels of attention.
 
 A tile's rows are (token, query head) pairs of one sequence and one KV head, so that a group's heads and a round's
-drafts share each read of the cache. Decode and verify split the context among programs, to fill the GPU at small
-batches, and `merge` joins the parts and the tail by their log-sum-exp.
+drafts share each read of the cache. A round of few sequences splits each context among programs, to fill the GPU, and
+`merge` joins the parts and the tail by their log-sum-exp. Larger rounds go to `balanced_triton.py`.
 """
 
 import triton
@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusegraph.kernels import tuning
+from fusegraph.kernels.attention.balanced_triton import attend_balanced
 from fusegraph.kernels.attention.beams_triton import attend_branches
 from fusegraph.kernels.attention.common_triton import (
     NEVER,
@@ -25,12 +26,11 @@ from fusegraph.kernels.attention.common_triton import (
 from fusegraph.kernels.attention.layout import Layout
 from fusegraph.kernels.attention.merge_triton import empty_parts, merge
 from fusegraph.kernels.attention.reference import PLAIN, AttentionMetadata, AttentionOptions
-from fusegraph.kernels.attention.tiles import count_splits, load_of, tile_for, tile_options
+from fusegraph.kernels.attention.tiles import PREFILL_TILE, count_splits, decode_tile, load_of, tile_for, tile_options
 from fusegraph.kernels.fp8 import as_bytes, require_cache_type
 from fusegraph.kernels.pdl import chained, take_turn
-from fusegraph.kernels.tuning import AttentionTile
 
-PREFILL_TILE, DECODE_TILE = AttentionTile(64, 64, 4, 2, 2), AttentionTile(32, 64, 4, 3, 2)
+FEW_SEQUENCES = 8  # that are all split alike
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens", "table_stride"])
@@ -115,7 +115,8 @@ def _split(
 
     query = load_query(queries, pool, token, head, real, L)
     positions = tl.load(all_positions + token, mask=real, other=0)
-    begin, end = own_split(first_page_seen(tl.min(tl.where(real, positions, NEVER)), L), context, BLOCK_N)
+    first = first_page_seen(tl.min(tl.where(real, positions, NEVER)), L)
+    begin, end = own_split(first, context, split, splits, BLOCK_N)
 
     keys, scale = pool + kv_head * L.dim, score_scale(cache_scales, L)
     softmax = start_softmax(sinks, head, split == 0, L)
@@ -128,12 +129,21 @@ def attend(query: Tensor, pool: Tensor, view: AttentionMetadata, options: Attent
     tokens, heads, dim = query.shape
     out = query.new_empty(tokens, heads, options.latent_dim or dim)
     kind = "beams" if view.branches else "decode" if view.starts is None else "prefill"
-    launch = {"beams": attend_branches, "decode": _attend_split, "prefill": _attend_ragged}[kind]
+    decode = _attend_split if len(view.rows) <= FEW_SEQUENCES or view.tail is not None else attend_balanced
+    launch = {"beams": attend_branches, "decode": decode, "prefill": _attend_ragged}[kind]
     if tuning.of_device(query.device).attends_on_hopper(load_of(kind, query, pool)):
         from fusegraph.kernels.attention import hopper  # needs a CUDA build of torch
 
         launch = hopper.attend if hopper.fits(query, pool, view, options) else launch
     launch(query, pool, view, options, out)
+    return out
+
+
+def attend_mixed(
+    query: Tensor, pool: Tensor, prompts: AttentionMetadata, round: AttentionMetadata, options: AttentionOptions = PLAIN
+) -> Tensor:
+    out, own = attend(query, pool, prompts, options), slice(-len(round.positions), None)
+    attend_balanced(query[own], pool, round, options, out[own], overlay=True)
     return out
 
 
@@ -171,10 +181,8 @@ def _attend_split(query: Tensor, pool: Tensor, view: AttentionMetadata, options:
     tokens, heads, _ = query.shape
     sequences, kv_heads = len(view.rows), pool.shape[2]
     width = tokens // sequences
-    pairs = width * heads // kv_heads
-    tile = tile_for("decode", query, pool, DECODE_TILE, pairs)
-    tile = tile._replace(pairs=16) if pairs <= 16 else tile
-    tiles = triton.cdiv(pairs, tile.pairs)
+    tile = decode_tile(query, pool, width)
+    tiles = triton.cdiv(width * heads // kv_heads, tile.pairs)
     splits = count_splits(query, layout, tile, sequences * kv_heads * tiles)
     parts, part_scores = empty_parts(out, splits) if splits > 1 or view.tail is not None else (out, None)
     _split[sequences * kv_heads, splits, tiles](

@@ -1,143 +1,21 @@
-// out = x @ weight.T; with GATED silu(gate) * up, and with ROTATED all of `rope.cuh`. One warp copies, and a warpgroup
-// multiplies for each 64 rows.
-//
-// A tile is ROWS rows of x by COLUMNS rows of the weights, half of which are gates if GATED. A cluster has
-// SHARERS * SPLITS blocks. Sharers take adjacent rows, and each copies half of the weights to both. Splits take a part
-// of the inputs each, and add up in the order of their ranks. Without splits a block goes on to further tiles.
-
-constexpr int DEPTH = 64;  // inputs in a stage
-constexpr int WARPS = ROWS > 64 ? 8 : 4, CLUSTER = SHARERS * SPLITS;
-constexpr int OUTPUTS = GATED ? COLUMNS / 2 : COLUMNS;
-constexpr int X_BYTES = ROWS * DEPTH * 2, HALF_BYTES = COLUMNS * DEPTH, STAGE_BYTES = X_BYTES + 2 * HALF_BYTES;
-constexpr int PARTS = STAGES * STAGE_BYTES, BARRIERS = PARTS + (SPLITS > 1 ? ROWS * COLUMNS * 4 : 0);
-constexpr int BAND = 16 / SHARERS;  // tiles down a band, which is swept from left to right while its x is in the cache
-
-// With fewer than 64 rows the tensor cores read on into the weights, for results that nobody stores.
-static_assert(STAGE_BYTES >= 64 * DEPTH * 2 && BARRIERS + 16 * STAGES + 8 <= SHARED_BYTES);
-static_assert(OUTPUTS % (SPLITS > 1 ? 8 * SPLITS : 32) == 0 && SHARERS <= 2);
-static_assert(!ROTATED || (COLUMNS == 128 && SPLITS == 1 && !GATED));
-
-INLINE u32 full(int stage) { return shared_start() + BARRIERS + 8 * stage; }
-
-INLINE u32 empty(int stage) { return full(STAGES + stage); }
-
-INLINE u32 parts_full() { return full(2 * STAGES); }
-
-// This block's tiles and inputs.
-struct Share {
-    int sharer, split, down, across, first, last;
-
-    INLINE Share(int rows, int outputs, int inputs) {
-        sharer = blockIdx.x % CLUSTER / SPLITS, split = blockIdx.x % SPLITS;
-        down = divide_up(rows, ROWS * SHARERS), across = divide_up(outputs, OUTPUTS);
-        const int steps = divide_up(inputs, DEPTH);
-        first = steps * split / SPLITS, last = steps * (split + 1) / SPLITS;
-    }
-
-    INLINE int tiles() const { return down * across; }
-
-    INLINE static int first_tile() { return blockIdx.x / CLUSTER; }
-
-    INLINE static int after(int tile) { return tile + gridDim.x / CLUSTER; }
-
-    // A tile's first output and first row.
-    INLINE int2 corner(int tile) const {
-        const int top = tile / (BAND * across) * BAND, height = min(BAND, down - top), inside = tile - top * across;
-        return {inside / height * OUTPUTS, ((top + inside % height) * SHARERS + sharer) * ROWS};
-    }
-};
-
-INLINE void copy(u32 to, const TensorMap& map, int step, int row, u32 barrier) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(to), "l"(&map), "r"(step * DEPTH), "r"(row), "r"(barrier)
-                 : "memory");
-}
-
-INLINE void copy_to_all(u32 to, const TensorMap& map, int step, int row, u32 barrier, u16 ranks) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(step * DEPTH), "r"(row), "r"(barrier), "h"(ranks)
-                 : "memory");
-}
-
-INLINE void produce(const Share& share, const TensorMap& x, const TensorMap& weight, int outputs) {
-    const auto copy_weights = [&](int stage, int step, int output) {
-        const u32 to = shared_start() + stage * STAGE_BYTES + X_BYTES;
-        const int apart = GATED ? outputs : COLUMNS / 2, half = share.sharer;
-        arrive_expecting(full(stage), STAGE_BYTES);
-        if (SHARERS > 1) {
-            const u16 ranks = (1 | 1 << SPLITS) << share.split;
-            copy_to_all(to + half * HALF_BYTES, weight, step, output + half * apart, full(stage), ranks);
-        } else {
-            copy(to, weight, step, output, full(stage));
-            copy(to + HALF_BYTES, weight, step, output + apart, full(stage));
-        }
-    };
-    int early = min(STAGES, share.last - share.first);
-    const int first_output = share.corner(share.first_tile()).x;
-    for (int stage = 0; stage < early; ++stage) copy_weights(stage, share.first + stage, first_output);
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&x) : "memory");
-    wait_for_last_kernel();
-
-    Ring<STAGES> ring;
-    for (int tile = share.first_tile(); tile < share.tiles(); tile = share.after(tile)) {
-        const int2 corner = share.corner(tile);
-        for (int step = share.first; step < share.last; ++step, ring.advance()) {
-            if (early > 0) {
-                --early;
-            } else {
-                wait(empty(ring.stage), ring.phase ^ 1);
-                copy_weights(ring.stage, step, corner.x);
-            }
-            copy(shared_start() + ring.stage * STAGE_BYTES, x, step, corner.y, full(ring.stage));
-        }
-    }
-}
-
-INLINE void sum_tile(const Share& share, Ring<STAGES>& ring, float (&sums)[COLUMNS / 2]) {
-    const int lane = threadIdx.x % 32, group = warp_index() / 4;
-    const auto release = [&](int stage) {
-        if (SHARERS > 1) {
-            if (lane < SHARERS) arrive_in_block(empty(stage), lane * SPLITS + share.split);
-        } else if (lane == 0) {
-            arrive(empty(stage));
-        }
-    };
-    int before = 0;
-    for (int step = share.first; step < share.last; ++step, ring.advance()) {
-        const u32 stage = shared_start() + ring.stage * STAGE_BYTES;
-        const u64 x = operand(stage + group * 64 * DEPTH * 2, 1024), weight = operand(stage + X_BYTES, 1024);
-        wait(full(ring.stage), ring.phase);
-        pin(sums);
-        begin_products();
-        UNROLL for (int k = 0; k < DEPTH / 16; ++k) multiply(sums, x + 2 * k, weight + 2 * k, k || step > share.first);
-        end_products();
-        wait_for_products<1>();
-        if (step > share.first) release(before);
-        before = ring.stage;
-    }
-    wait_for_products<0>();
-    pin(sums);
-    release(before);
-}
+// out = x @ weight.T; with GATED silu(gate) * up, and with ROTATED all of `rope.cuh`. One warp copies, as in
+// `pipeline.cuh`, and a warpgroup multiplies for each 64 rows, as in `sums.cuh` or `quant/fp8_sums.cuh`.
 
 struct Result {
     u16* out;
     const u16* bias;
+    const Scales& scales;
     int rows, outputs;
 
     INLINE u16* row(int index) const { return out + i64(index) * outputs; }
 
     INLINE float biased(float sum, int output, int half) const {
+        if (output < outputs) sum *= scales.of_row(half * outputs + output);
         return BIASED && output < outputs ? sum + widen(__ldg(bias + half * outputs + output)) : sum;
     }
 
-    INLINE static float finish(float sum, float up) {
-        return GATED ? sum * up * reciprocal(1 + power_of_2(-1.44269504f * sum)) : sum;
-    }
+    INLINE static float finish(float sum, float up) { return GATED ? gated_silu(sum, up) : sum; }
 };
-
-INLINE int own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 
 INLINE void add_bias(const Result& result, int2 corner, float (&sums)[COLUMNS / 2]) {
     UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
@@ -180,7 +58,7 @@ INLINE void project_heads(const Share& share, const Result& result, const Rope& 
             if (corner.x < values) load_angles(rope, tokens, 0, angles);
             if (share.after(tile) < share.tiles())
                 next = Tokens(rope, share.corner(share.after(tile)).y + own_row(), result.rows);
-            sum_tile(share, ring, sums);
+            sum_tile(share, ring, result.scales, corner, sums);
             add_bias(result, corner, sums);
             if (corner.x < values) {
                 load_angles(rope, tokens, 1, angles);
@@ -206,11 +84,7 @@ INLINE void send_parts(const Share& share, float (&sums)[COLUMNS / 2]) {
     UNROLL for (int j = 0; j < COLUMNS / 8; ++j) {
         const int half = j / (OUTPUTS / 8), group = j % (OUTPUTS / 8);
         const int rank = share.sharer * SPLITS + group / OWNED;
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-                     ::"r"(in_block(shared_start() + part(share.split, half, group % OWNED), rank)),
-                     "r"(in_block(parts_full(), rank)),
-                     "f"(sums[4 * j]), "f"(sums[4 * j + 1]), "f"(sums[4 * j + 2]), "f"(sums[4 * j + 3])
-                     : "memory");
+        send(shared_start() + part(share.split, half, group % OWNED), parts_full(), rank, sums + 4 * j);
     }
 }
 
@@ -236,9 +110,10 @@ INLINE void store_parts(const Share& share, const Result& result, int2 corner) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS + 32)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 hopper_product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, u16* out, const u16* bias,
-               int rows, int outputs, int inputs, const __grid_constant__ Rope rope) {
+               int rows, int outputs, int inputs, const __grid_constant__ Rope rope,
+               const __grid_constant__ Scales scales) {
     release_next_kernel();
     if (threadIdx.x == 0) {
         UNROLL for (int stage = 0; stage < STAGES; ++stage) {
@@ -253,19 +128,23 @@ hopper_product(const __grid_constant__ TensorMap x, const __grid_constant__ Tens
     if (CLUSTER > 1) meet_cluster();
 
     const Share share(rows, outputs, inputs);
-    const Result result{out, bias, rows, outputs};
+    const Result result{out, bias, scales, rows, outputs};
     float sums[COLUMNS / 2];
-    if (warp_index() == WARPS) {
-        if (threadIdx.x % 32 == 0) produce(share, x, weight, outputs);
+    // A whole warpgroup for the copies is there only to hand its registers to the others.
+    constexpr bool LENDS = THREADS == 32 * WARPS + 128;
+    if (warp_index() >= WARPS) {
+        if (LENDS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (threadIdx.x == 32 * WARPS) produce(share, x, weight, outputs);
         __syncwarp();
     } else if (ROTATED) {
         project_heads(share, result, rope, sums);
     } else {
+        if (LENDS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         Ring<STAGES> ring;
         for (int tile = share.first_tile(); tile < share.tiles(); tile = share.after(tile)) {
-            sum_tile(share, ring, sums);
+            const int2 corner = share.corner(tile);
+            sum_tile(share, ring, scales, corner, sums);
             if (SPLITS == 1) {
-                const int2 corner = share.corner(tile);
                 add_bias(result, corner, sums);
                 store(result, corner, sums, [&](int half) { return result.row(corner.y + own_row() + 8 * half) + corner.x; });
             } else if (threadIdx.x < HOLDERS) {

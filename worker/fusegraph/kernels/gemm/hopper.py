@@ -9,7 +9,7 @@ from triton import cdiv
 
 from fusegraph.kernels.gemm.reference import outputs_of
 from fusegraph.kernels.nvrtc.compiler import TYPES, source_of
-from fusegraph.kernels.nvrtc.launch import Kernel, address, tensor_map
+from fusegraph.kernels.nvrtc.launch import Kernel, address, matrix_map
 from fusegraph.kernels.rope.reference import HeadNorms
 from fusegraph.kernels.tuning import HopperTile
 
@@ -48,10 +48,17 @@ def shared_bytes(tile: HopperTile) -> int:
 
 @cache
 def kernel(tile: HopperTile, dtype: torch.dtype, *, gated: bool, biased: bool, rotated: bool) -> Kernel:
-    constants = {name.upper(): value for name, value in tile._asdict().items()}
-    constants |= {"GATED": gated, "BIASED": biased, "ROTATED": rotated, "SHARED_BYTES": shared_bytes(tile)}
-    source = source_of(["gemm/rope.cuh", "gemm/hopper.cu"], dtype, tile.columns, constants)
-    threads = 128 * cdiv(tile.rows, 64) + 32
+    return kernel_with("gemm/sums.cuh", tile, dtype, tile.columns, GATED=gated, BIASED=biased, ROTATED=rotated)
+
+
+def kernel_with(
+    sums: str, tile: HopperTile, dtype: torch.dtype, mma_columns: int, copying_threads: int = 32, **constants: int
+) -> Kernel:
+    """The kernel whose tiles are summed by the file `sums`."""
+    threads = 128 * cdiv(tile.rows, 64) + copying_threads
+    constants |= {name.upper(): value for name, value in tile._asdict().items()}
+    constants |= {"THREADS": threads, "SHARED_BYTES": shared_bytes(tile)}
+    source = source_of(["gemm/rope.cuh", "gemm/pipeline.cuh", sums, "gemm/hopper.cu"], dtype, mma_columns, constants)
     return Kernel("hopper_product", source, threads, shared_bytes(tile), tile.splits * tile.sharers)
 
 
@@ -75,21 +82,34 @@ def _all_of(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
 def multiply(
     x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: HopperTile, rope: Rope | None = None
 ) -> Tensor:
-    (rows, inputs), outputs = x.shape, outputs_of(weight, gated)
     chosen = kernel(tile, x.dtype, gated=gated, biased=bias is not None, rotated=rope is not None)
-    tile_outputs = tile.columns // 2 if gated else tile.columns
-    blocks = cdiv(rows, tile.rows * tile.sharers) * cdiv(outputs, tile_outputs) * chosen.cluster
-    out = x.new_empty(rows, outputs)
+    return launch(chosen, tile, x, weight, bias, x.new_empty(len(x), outputs_of(weight, gated)), rope)
+
+
+def launch(
+    chosen: Kernel,
+    tile: HopperTile,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    rope: Rope | None = None,
+    scales: ctypes.Structure | None = None,
+) -> Tensor:
+    """Fill `out`. Both operands are given as 16-bit elements, whatever they hold."""
+    (rows, inputs), outputs = x.shape, out.shape[1]
+    blocks = cdiv(rows, tile.rows * tile.sharers) * cdiv(len(weight), tile.columns) * chosen.cluster
     chosen.launch(
         x.device,
         blocks if tile.splits > 1 else min(blocks, chosen.resident(x.device)),
-        tensor_map(x, (inputs, rows), (x.stride(0),), (DEPTH, tile.rows)),
-        tensor_map(weight, (inputs, len(weight)), (inputs,), (DEPTH, tile.columns // 2)),
+        matrix_map(x, tile.rows, DEPTH),
+        matrix_map(weight, tile.columns // 2, DEPTH),
         out,
         bias,
         rows,
         outputs,
         inputs,
         rope or Rope(),
+        scales,
     )
     return out

@@ -116,7 +116,7 @@ def sort_pairs(routes: Routes, experts: int) -> SortedPairs:
         return SortedPairs(routes.experts.flatten(), None)
     order, counts = routes.experts.new_empty(pairs), routes.experts.new_empty(experts)
     # Each block waits for the one before it, so long prompts get large ones.
-    block, warps = (256, 4) if pairs <= 256 else (4096, 16)
+    block, warps = (256, 4) if pairs <= 256 else (1024, 8) if pairs <= 1024 else (4096, 16)
     _sort_pairs[(experts,)](routes.experts, order, counts, pairs, BLOCK=block, **chained(order.device), num_warps=warps)
     return SortedPairs(order, counts)
 

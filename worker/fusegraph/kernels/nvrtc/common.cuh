@@ -23,7 +23,7 @@ INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 // Through a shuffle, so that the compiler knows it to be the same in all lanes.
 INLINE int warp_index() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
-// Dependent launch, under the rule of chain_triton.py.
+// Dependent launch, under the rule of pdl.py.
 
 INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
@@ -68,6 +68,15 @@ struct Ring {
     }
 };
 
+// The copy engine.
+
+// Copies the box of a matrix that starts at that column and row. The barrier counts its bytes.
+INLINE void copy(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier)
+                 : "memory");
+}
+
 // Clusters.
 
 INLINE u32 in_block(u32 address, int rank) {
@@ -77,6 +86,14 @@ INLINE u32 in_block(u32 address, int rank) {
 
 INLINE void arrive_in_block(u32 barrier, int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+}
+
+// Stores four values in the block of that rank, whose barrier counts their bytes.
+INLINE void send(u32 to, u32 barrier, int rank, const float* values) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+                 ::"r"(in_block(to, rank)), "r"(in_block(barrier, rank)),
+                 "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 : "memory");
 }
 
 // It orders no memory but new barriers.
@@ -124,6 +141,8 @@ INLINE float reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+
+INLINE float gated_silu(float gate, float up) { return gate * up * reciprocal(1 + power_of_2(-1.44269504f * gate)); }
 
 INLINE u32 pack(float low, float high) {
     u32 both;

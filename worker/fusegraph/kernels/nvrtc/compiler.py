@@ -40,17 +40,20 @@ def source_of(files: Sequence[str], dtype: torch.dtype, columns: int, constants:
 
 
 def _multiply(columns: int) -> str:
-    """`sums = left @ right`, or `+=`, for 64 rows and 16 inputs, with the left in shared memory or in 4 registers.
-    Inline assembly cannot loop over its operands."""
+    """`sums = left @ right`, or `+=`, for 64 rows and 32 bytes of inputs, with the left in shared memory or in 4
+    registers. Inline assembly cannot loop over its operands."""
     count = columns // 2
     names = ", ".join(f"%{index}" for index in range(count))
     sums = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    mma = f'wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." TYPE "." TYPE " {{{names}}}'
     adds, right, *left, transposed = (f"%{count + index}" for index in range(7))
-    start = f'asm volatile("{{ .reg .pred p; setp.ne.b32 p, {adds}, 0; {mma}'
+    mma = f'asm volatile("{{ .reg .pred p; setp.ne.b32 p, {adds}, 0; wgmma.mma_async.sync.aligned.m64n{columns}'
+    start, in_fp8 = f'{mma}k16.f32." TYPE "." TYPE " {{{names}}}', f"{mma}k32.f32.e4m3.e4m3 {{{names}}}"
     return f"""
 INLINE void multiply(float (&sums)[{count}], u64 left, u64 right, int adds) {{
     {start}, {left[0]}, {right}, p, 1, 1, 0, 0; }}" : {sums} : "r"(adds), "l"(right), "l"(left));
+}}
+INLINE void multiply_fp8(float (&sums)[{count}], u64 left, u64 right, int adds) {{
+    {in_fp8}, {left[0]}, {right}, p, 1, 1; }}" : {sums} : "r"(adds), "l"(right), "l"(left));
 }}
 template <int TRANSPOSED>
 INLINE void multiply(float (&sums)[{count}], const u32* left, u64 right, int adds) {{

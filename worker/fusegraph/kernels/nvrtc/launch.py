@@ -49,23 +49,32 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def tensor_map(tensor: Tensor, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> Any:
-    """For copies of `box` out of a 16-bit tensor, into 128-byte swizzle. What lies outside it reads as zeros.
+def matrix_map(matrix: Tensor, rows: int, columns: int, swizzled: bool = True) -> Any:
+    """The `tensor_map` for boxes of that size out of a matrix."""
+    return tensor_map(matrix, matrix.shape[::-1], (matrix.stride(0),), (columns, rows), swizzled)
+
+
+def tensor_map(
+    tensor: Tensor, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzled: bool = True
+) -> Any:
+    """For copies of `box` out of a tensor, into the swizzle of the box's width. What lies outside it reads as zeros.
 
     The innermost dimension comes first. It is contiguous, and `strides` are those of the others, in elements.
     """
     _enter(tensor.device)
+    element_bytes = tensor.element_size()
+    swizzle = f"{box[0] * element_bytes}B" if swizzled else "NONE"
     return checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"),
             len(sizes),
             tensor.data_ptr(),
             [driver.cuuint64_t(size) for size in sizes],
-            [driver.cuuint64_t(2 * stride) for stride in strides],
+            [driver.cuuint64_t(element_bytes * stride) for stride in strides],
             [driver.cuuint32_t(size) for size in box],
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class QuantizedTile(NamedTuple):
-    """The tile of a GEMM with a quantized weight."""
+    """The tile of a Triton GEMM with a quantized weight."""
 
     tokens: int
     rows: int  # of the weight, so twice the outputs if it is gated
@@ -13,6 +13,16 @@ class QuantizedTile(NamedTuple):
     stages: int
     splits: int = 1  # programs among which the inputs are divided; only in a dense GEMM
     fp8: bool = False  # the activations are rounded to FP8, for its tensor cores
+
+
+class WeightOnlyTile(NamedTuple):
+    """The tile of a GEMM in `quant/hopper.cu`."""
+
+    tokens: int
+    rows: int  # of the weight, so twice the outputs if it is gated
+    inputs: int  # of one stage
+    stages: int
+    splits: int  # blocks among which the inputs are divided
 
 
 class QuantizedGemm(NamedTuple):

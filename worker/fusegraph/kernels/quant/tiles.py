@@ -1,12 +1,14 @@
-"""Choosing the tile of a quantized GEMM. The usual ones are reasoned from a card's limits, and were never timed."""
+"""Choosing the tile of a quantized GEMM. Triton's usual ones are reasoned from a card's limits."""
 
 import torch
 from torch import Tensor
 
 from fusegraph.kernels import tuning
+from fusegraph.kernels.quant import hopper_tiles
 from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile
 from fusegraph.kernels.quant.weight import Encoding, QuantizedWeight
 from fusegraph.kernels.tuning.cards import KIB, Card
+from fusegraph.kernels.tuning.tables import AnyQuantizedTile
 
 # By their height. The low ones wait for the weights, so they are small enough for three to share a multiprocessor.
 WEIGHT_ONLY = {
@@ -25,17 +27,16 @@ LEAST_STEPS, MOST_SPLITS = 4, 8  # of a program that splits the inputs with othe
 MOST_PARTIAL_SUMS = 1 << 16  # that the last of those programs adds up alone
 
 
-def dense_tile(x: Tensor, weight: QuantizedWeight, gated: bool) -> QuantizedTile:
+def dense_tile(x: Tensor, weight: QuantizedWeight, gated: bool) -> AnyQuantizedTile:
     """The tile that was measured on this card, or else the usual one."""
-    chosen = tuning.of_device(x.device)
-    usual = usual_dense_tile(len(x), weight, x.dtype, chosen.card)
-    return chosen.quantized_tile(gemm_of(len(x), weight, x.dtype, gated), usual)
+    chosen, gemm = tuning.of_device(x.device), gemm_of(len(x), weight, x.dtype, gated)
+    return chosen.quantized_tile(gemm) or usual_dense_tile(gemm, weight, x.dtype, chosen.card)
 
 
 def experts_tile(pairs: int, x: Tensor, weight: QuantizedWeight, gated: bool) -> QuantizedTile:
     chosen = tuning.of_device(x.device)
-    usual = usual_experts_tile(pairs, weight, x.dtype, chosen.card)
-    return chosen.quantized_tile(gemm_of(pairs, weight, x.dtype, gated), usual)
+    measured = chosen.quantized_tile(gemm_of(pairs, weight, x.dtype, gated))
+    return measured if isinstance(measured, QuantizedTile) else usual_experts_tile(pairs, weight, x.dtype, chosen.card)
 
 
 def gemm_of(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, gated: bool) -> QuantizedGemm:
@@ -54,14 +55,18 @@ def can_round(weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> bool:
     return weight.fp8_inputs and dtype.itemsize == 2 and card.capability >= (8, 9) and weight.group >= 32
 
 
+def rounds_inputs(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> bool:
+    return tokens > MOST_WEIGHT_ONLY_TOKENS and can_round(weight, dtype, card)
+
+
 def _usual_tile(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile:
     """The tile for so many tokens of one matrix, unsplit."""
     ample = card.shared_bytes >= AMPLE_SHARED_BYTES
     if dtype.itemsize > 2:
         tile = FLOAT32
-    elif tokens > MOST_WEIGHT_ONLY_TOKENS and can_round(weight, dtype, card):
+    elif rounds_inputs(tokens, weight, dtype, card):
         tile = FP8_CORES if ample else FP8_CORES._replace(stages=3)
-    elif tokens >= 4 * TALL.tokens and card.is_hopper and not _has_fp8_blocks(weight):  # those need a second sum
+    elif tokens >= 4 * TALL.tokens and card.is_hopper and not weight.kind.has_fp8_blocks:  # those need a second sum
         tile = TALL
     else:
         tile = WEIGHT_ONLY[next((height for height in WEIGHT_ONLY if height >= tokens), max(WEIGHT_ONLY))]
@@ -82,7 +87,15 @@ def experts_height(pairs: int, experts: int) -> int:
     return 2 * pairs // experts
 
 
-def usual_dense_tile(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile:
+def usual_dense_tile(gemm: QuantizedGemm, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> AnyQuantizedTile:
+    if card.is_hopper and dtype.itemsize == 2:
+        rounds = rounds_inputs(gemm.tokens, weight, dtype, card)
+        if (tile := hopper_tiles.usual_tile(gemm, weight.kind, rounds, card.processors)) is not None:
+            return tile
+    return triton_dense_tile(gemm.tokens, weight, dtype, card)
+
+
+def triton_dense_tile(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile:
     """A tile that is split so that the card has as many programs as it runs at once."""
     tile = _usual_tile(tokens, weight, dtype, card)
     tiles = -(-tokens // tile.tokens) * -(-weight.rows // tile.rows)
@@ -92,7 +105,3 @@ def usual_dense_tile(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, c
 
 def most_splits(tile: QuantizedTile, inputs: int) -> int:
     return min(inputs // (LEAST_STEPS * tile.inputs), MOST_PARTIAL_SUMS // (tile.tokens * tile.rows), MOST_SPLITS)
-
-
-def _has_fp8_blocks(weight: QuantizedWeight) -> bool:
-    return weight.encoding is Encoding.FP8 and weight.scales is not None

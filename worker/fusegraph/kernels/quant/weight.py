@@ -28,6 +28,21 @@ class Encoding(StrEnum):
         return 8 if self is Encoding.FP8 else 4
 
 
+class WeightKind(NamedTuple):
+    """Which tensors a `QuantizedWeight` has. A kernel is compiled for that."""
+
+    encoding: Encoding
+    group: int
+    scales: bool
+    zeros: bool
+    row_scales: bool
+
+    @property
+    def has_fp8_blocks(self) -> bool:
+        """Then each group is summed apart, and its sum is scaled."""
+        return self.encoding is Encoding.FP8 and self.scales
+
+
 class QuantizedWeight(NamedTuple):
     """A matrix `[rows, inputs]` whose weights are `(code - zero) * scale * row scale`. Experts add a first dimension.
 
@@ -47,6 +62,11 @@ class QuantizedWeight(NamedTuple):
     @property
     def rows(self) -> int:
         return self.codes.shape[-2]
+
+    @property
+    def kind(self) -> WeightKind:
+        scales, zeros, row_scales = (each is not None for each in (self.scales, self.zeros, self.row_scales))
+        return WeightKind(self.encoding, self.group, scales, zeros, row_scales)
 
     def of_expert(self, expert: int) -> "QuantizedWeight":
         tensors = {name: each[expert] for name, each in self._asdict().items() if isinstance(each, Tensor)}

@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from fusegraph.errors import InvalidSettings
-from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile
+from fusegraph.kernels.quant.tables import QuantizedGemm
 from fusegraph.kernels.tuning.tables import (
+    AnyQuantizedTile,
     Attending,
     AttentionTile,
     ChunkTile,
@@ -55,7 +56,7 @@ class _Content(BaseModel):
     experts: list[_Entry[ExpertGemm, ExpertTile]] = []
     delta_prefill: list[_Entry[DeltaHeads, ChunkTile]] = Field([], alias="deltaPrefill")
     delta_round: list[_Entry[DeltaHeads, RoundTile]] = Field([], alias="deltaRound")
-    quantized: list[_Entry[QuantizedGemm, QuantizedTile]] = []
+    quantized: list[_Entry[QuantizedGemm, AnyQuantizedTile]] = []
 
 
 def own_folder() -> Path:

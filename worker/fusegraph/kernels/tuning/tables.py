@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile
+from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile, WeightOnlyTile
 from fusegraph.kernels.tuning.cards import INTERPRETER, Card
 
 MANY_ROWS = 8192  # what is fastest for a GEMM of so many rows also serves more
@@ -31,6 +31,10 @@ class HopperTile(NamedTuple):
     stages: int
     splits: int = 1  # blocks among which the inputs are divided
     sharers: int = 1  # blocks that take different rows, and get the weights from one read
+
+
+# For a quantized weight, a `HopperTile` rounds the activations to FP8. Experts have only the first kind.
+AnyQuantizedTile = QuantizedTile | WeightOnlyTile | HopperTile
 
 
 class Gemm(NamedTuple):
@@ -129,7 +133,7 @@ class Tuning:
     experts: dict[ExpertGemm, ExpertTile] = field(default_factory=dict)
     delta_prefill: dict[DeltaHeads, ChunkTile] = field(default_factory=dict)
     delta_round: dict[DeltaHeads, RoundTile] = field(default_factory=dict)
-    quantized: dict[QuantizedGemm, QuantizedTile] = field(default_factory=dict)
+    quantized: dict[QuantizedGemm, AnyQuantizedTile] = field(default_factory=dict)
     card: Card = INTERPRETER  # for a kernel that works out its own tile
     files: tuple[str, ...] = ()  # the tuned files that these choices come from
 
@@ -149,11 +153,11 @@ class Tuning:
         near = [pairs for pairs in kin if pairs <= 2 * gemm.pairs <= 4 * pairs]
         return kin[min(near, key=lambda pairs: abs(math.log(pairs / gemm.pairs)))] if near else None
 
-    def quantized_tile(self, gemm: QuantizedGemm, usual: QuantizedTile) -> QuantizedTile:
+    def quantized_tile(self, gemm: QuantizedGemm) -> AnyQuantizedTile | None:
         """The tile that was measured for this very weight at the next number of tokens, if that is near."""
         kin = {each.tokens: tile for each, tile in self.quantized.items() if each._replace(tokens=gemm.tokens) == gemm}
         near = [tokens for tokens in kin if gemm.tokens <= tokens < max(2 * gemm.tokens, LOWEST_TILE + 1)]
-        return kin[min(near)] if near else usual
+        return kin[min(near)] if near else None
 
     def attention_tile(self, load: Attending) -> AttentionTile | None:
         return None if (nearest := self._nearest(load)) is None else self.attention[nearest]

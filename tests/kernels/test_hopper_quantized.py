@@ -1,0 +1,90 @@
+"""The CUDA C++ GEMMs with quantized weights. Without a GPU they are only compiled, and their guards are tested."""
+
+import pytest
+import torch
+
+from fusegraph.kernels.activation.reference import SILU
+from fusegraph.kernels.nvrtc import compiler
+from fusegraph.kernels.quant import hopper
+from fusegraph.kernels.quant.reference import project
+from fusegraph.kernels.quant.tables import WeightOnlyTile
+from fusegraph.kernels.quant.weight import dequantize, pack
+from fusegraph.kernels.tuning import HopperTile
+from tests.kernels.conftest import Target
+from tests.kernels.quantized import KINDS, exact_in_fp8, random_weight, relative_error
+
+SERVED = [kind for kind in KINDS if kind != "FP8 cut blocks"]
+FEW, SPLIT = WeightOnlyTile(8, 64, 128, 2, 1), WeightOnlyTile(32, 192, 128, 3, 3)
+DEEP, TALL = WeightOnlyTile(16, 128, 256, 3, 4), WeightOnlyTile(256, 128, 64, 5, 1)
+WIDEST = HopperTile(128, 256, 4, sharers=2)
+FP8_TILES = [WIDEST, HopperTile(128, 192, 4), HopperTile(128, 128, 4, splits=2), HopperTile(64, 96, 6, 2, 2)]
+# The deep tile's stage is two groups of FP8, and the tall one has no registers for a group's own sums.
+CASES = [
+    *((kind, tile) for kind in SERVED for tile in (FEW, SPLIT)),
+    *((kind, DEEP) for kind in SERVED if "FP8" not in kind),
+    *((kind, TALL) for kind in SERVED if kind != "FP8 blocks"),
+    *((kind, tile) for kind in ("FP8 blocks", "FP8 rows") for tile in FP8_TILES),
+]
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
+def card(request):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    return Target("cuda", request.param)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize(("kind", "tile"), CASES, ids=str)
+def test_each_kind_and_tile(card, kind, tile, gated):
+    """The sizes have ragged edges, more than 32 stages, and many tiles for a block."""
+    edge = 0 if gated and kind == "FP8 blocks" else 16
+    for tokens, outputs, inputs in [(1, 128, 1024), (33, 384 + edge, 4392), (1100, 4096 + edge, 840)]:
+        x = exact_in_fp8(card.random(tokens, inputs))
+        weight = random_weight(kind, (outputs * (1 + gated), inputs), card.dtype, "cuda")
+        bias = card.random(weight.rows) if gated == (card.dtype == torch.float16) else None
+        assert hopper.fits(x, weight, bias, gated, tile)
+        first, *others = (hopper.multiply(x, weight, bias, gated, tile) for _ in range(10))
+        exact = project(x.float(), weight, bias, SILU if gated else None)
+        assert relative_error(first, exact) < 0.008
+        assert ((first - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.02
+        assert all(torch.equal(first, each) for each in others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["FP8 rows", "INT4 zeros", "NVFP4", "MXFP4"])
+def test_every_code_is_decoded_exactly(card, kind):
+    weight = random_weight(kind, (16, 32), card.dtype, "cuda")._replace(row_scales=None)
+    every = torch.arange(512, device="cuda").view(16, 32) % 2**weight.encoding.bits
+    weight = weight._replace(codes=pack(every.masked_fill(every & 0x7F == 0x7F, 0).byte(), weight.encoding.bits))
+    decoded = hopper.multiply(torch.eye(32, device="cuda", dtype=card.dtype), weight, None, False, FEW)
+    assert torch.equal(decoded.T, dequantize(weight).to(card.dtype))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "gated", "tile", "changes"),
+    [
+        ("INT4", (72, 256), False, FEW, {}),
+        ("INT4", (64, 252), False, FEW, {}),
+        ("INT4", (64, 256), False, SPLIT, {}),
+        ("INT4", (64, 256), False, WIDEST, {}),
+        ("INT4", (64, 256), False, FEW, {"scales": torch.ones(2, 64, dtype=torch.float16)}),
+        ("MXFP4", (64, 256), False, FEW, {"scales": None}),
+        ("FP8 rows", (64, 256), False, FEW, {"row_scales": torch.ones(64, dtype=torch.bfloat16)}),
+        ("FP8 cut blocks", (64, 256), False, FEW, {}),
+        ("FP8 blocks", (256, 256), False, FEW, {"block_rows": 1}),
+        ("FP8 blocks", (384, 256), True, WIDEST, {}),
+    ],
+)
+def test_the_guard_refuses_what_the_kernel_would_misread(kind, shape, gated, tile, changes):
+    weight = random_weight(kind, shape, torch.bfloat16)._replace(**changes)
+    assert not hopper.fits(torch.zeros(3, shape[1], dtype=torch.bfloat16), weight, None, gated, tile)
+
+
+@pytest.mark.parametrize(("kind", "tile"), [each for each in CASES if each[1] in (SPLIT, TALL, WIDEST)], ids=str)
+def test_a_kernel_compiles_with_no_spill_and_no_loss_of_overlap(kind, tile):
+    weight = random_weight(kind, (256, 512), torch.bfloat16)
+    assert hopper.fits(torch.zeros(3, 512, dtype=torch.bfloat16), weight, None, True, tile)
+    _, log = compiler.compile_source(hopper.kernel(tile, weight.kind, torch.bfloat16, True, False).source)
+    assert " 0 bytes spill stores" in log and "Performance Loss" not in log, log
