@@ -26,9 +26,10 @@ from fusegraph.kernels.moe.reference import Shared
 from fusegraph.kernels.moe.routing import Scoring
 from fusegraph.kernels.ops import REFERENCE, triton_ops
 from fusegraph.kernels.quant import experts_triton
+from fusegraph.kernels.quant import triton as quantized_triton
 from fusegraph.kernels.quant.reference import new_arrivals
 from fusegraph.kernels.quant.rounding_triton import round_inputs
-from fusegraph.kernels.quant.tiles import FLOAT32
+from fusegraph.kernels.quant.tiles import FLOAT32, triton_dense_tile
 from fusegraph.kernels.rope.general import RopeVariant
 from fusegraph.kernels.rope.reference import HeadNorms
 from fusegraph.kernels.sampling.tables import SamplingTable
@@ -99,11 +100,17 @@ def launch_blocks(ops, dtype):
     ops.route(torch.zeros(4, 256), 8, True, Scoring(True, 8, 4, 2.5), bias=torch.zeros(256))
 
 
-def launch_quantized(ops, dtype):
+def in_triton(x, weight, bias, activation):
+    """A quantized GEMM, as Hopper too runs it if its CUDA C++ does not fit."""
+    tile = triton_dense_tile(len(x), weight, x.dtype, tuning.of_device(x.device).card)
+    quantized_triton.multiply(x, weight, bias, activation, None, new_arrivals(weight), tile)
+
+
+def launch_quantized(dtype):
     """One variant of each kernel. test_quantized.py compiles the others."""
     x, stack = torch.zeros(1, 256, dtype=dtype), random_weight("FP8 blocks", (2, 256, 256), dtype)
     weight = stack.of_expert(0)
-    ops.quantized_linear(x, weight, None, SILU, None, new_arrivals(weight))
+    in_triton(x, weight, None, SILU)
     experts_triton.multiply(x, stack, None, SortedPairs(ints(2), ints(2)), None, FLOAT32)
     round_inputs(x, 128)
 
@@ -135,7 +142,7 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
     turning, compressed, latents = (torch.zeros(size, dtype=dtype) for size in ((4, 16, 64), (4, 576), (4, 1, 1, 576)))
     ops.latent_rope_and_store(turning, compressed, weight[:512], 1e-6, torch.zeros(8, 64), 1, ints(4), latents, ints(4))
     launch_delta(ops, dtype)
-    launch_quantized(ops, dtype)
+    launch_quantized(dtype)
     launch_blocks(ops, dtype)
     launch_gated_experts(ops, dtype)
     logits = torch.zeros(4, vocab, dtype=dtype)

@@ -1,15 +1,20 @@
 """The CUDA C++ GEMMs with quantized weights. Without a GPU they are only compiled, and their guards are tested."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from fusegraph.kernels.activation.reference import SILU
 from fusegraph.kernels.nvrtc import compiler
+from fusegraph.kernels.nvrtc.launch import MOST_SHARED_BYTES
 from fusegraph.kernels.quant import hopper
 from fusegraph.kernels.quant.reference import project
-from fusegraph.kernels.quant.tables import WeightOnlyTile
+from fusegraph.kernels.quant.tables import QuantizedTile, WeightOnlyTile
+from fusegraph.kernels.quant.tiles import gemm_of, usual_dense_tile
 from fusegraph.kernels.quant.weight import dequantize, pack
 from fusegraph.kernels.tuning import HopperTile
+from fusegraph.kernels.tuning.cards import H100
 from tests.kernels.conftest import Target
 from tests.kernels.quantized import KINDS, exact_in_fp8, random_weight, relative_error
 
@@ -80,6 +85,22 @@ def test_every_code_is_decoded_exactly(card, kind):
 def test_the_guard_refuses_what_the_kernel_would_misread(kind, shape, gated, tile, changes):
     weight = random_weight(kind, shape, torch.bfloat16)._replace(**changes)
     assert not hopper.fits(torch.zeros(3, shape[1], dtype=torch.bfloat16), weight, None, gated, tile)
+
+
+@pytest.mark.parametrize("kind", SERVED)
+@pytest.mark.parametrize("processors", [132, 78])
+def test_the_usual_tile_of_any_size_fits_and_keeps_the_activations_of_a_small_step(kind, processors):
+    small = random_weight(kind, (128, 128), torch.bfloat16)
+    for tokens, rows, inputs in product((1, 9, 64, 65, 640, 9000), (256, 5120, 57344), (128, 2880, 28672)):
+        weight = small._replace(codes=small.codes.new_empty(rows, 0), inputs=inputs)
+        gemm, x = gemm_of(tokens, weight, torch.bfloat16, gated=True), torch.empty(0, dtype=torch.bfloat16)
+        tile = usual_dense_tile(gemm, weight, x.dtype, H100._replace(processors=processors))
+        if isinstance(tile, QuantizedTile):
+            assert rows == 256 or inputs == 128, gemm  # too small to fill the card
+            continue
+        assert isinstance(tile, HopperTile) == (tokens > 64 and "FP8" in kind)
+        assert hopper.fits(x, weight, None, True, tile) or inputs == 128, (gemm, tile)
+        assert hopper.kernel(tile, weight.kind, x.dtype, True, False).shared_bytes <= MOST_SHARED_BYTES
 
 
 @pytest.mark.parametrize(("kind", "tile"), [each for each in CASES if each[1] in (SPLIT, TALL, WIDEST)], ids=str)

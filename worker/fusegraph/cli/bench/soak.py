@@ -36,7 +36,9 @@ class Soak:
 
     def measure(self, report: BenchReport) -> None:
         batch = self._settings.limits.max_batch_size or self._load.batch
-        settings = with_kv_for(self._settings, fetch(self._settings), [(batch, _KV_TOKENS_A_REQUEST)])
+        settings, files = self._settings, fetch(self._settings)
+        if settings.memory.utilization_percent is None:
+            settings = with_kv_for(settings, files, [(batch, _KV_TOKENS_A_REQUEST)])
         report.begin(self._model, **describe_device(settings), settings=recorded(settings, self._scratch))
         with serving(settings) as served:
             result = uvloop.run(_Run(self._load, served, report).result())
