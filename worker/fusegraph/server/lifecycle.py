@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -34,6 +35,7 @@ from fusegraph.server.roles.role_worker import RoleWorker
 from fusegraph.server.roles.whole_deployment import WholeDeployment
 from fusegraph.server.startup_limit import StartupLimit, startup_seconds
 from fusegraph.server.telemetry.request_log import RequestLog
+from fusegraph.server.threads import SWITCH_SECONDS
 from fusegraph.server.tls import Certificate
 from fusegraph.server.worker import Worker
 
@@ -146,6 +148,7 @@ async def _serve(launch: _Launch) -> None:
         with display:
             await limit.enforce(worker.start())
         gc.freeze()  # a wide search's reply sets off full collections, which would walk every imported module
+        sys.setswitchinterval(SWITCH_SECONDS)
         log.info("Serving %s, ready in %.1f s", worker.describe(sites[0].url), time.monotonic() - began)
         tasks = [asyncio.create_task(chore()) for chore in chores]
         try:

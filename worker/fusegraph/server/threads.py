@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 INLINE_BYTES = 2048  # less work than the hop to a thread
 LARGE_BYTES = 256 * 2**10
+SWITCH_SECONDS = 0.001  # that the loop waits for a thread's GIL, several times for each event of a stream
 
 # Few threads, since each takes the GIL from the loop in turn.
 _ordinary = ThreadPoolExecutor(2, "fusegraph-request")
