@@ -15,6 +15,7 @@ from fusegraph.text import turns
 from fusegraph.text.answer_format import THINK, THOUGHT_TAGS, AnswerFormat, Thinking, ThoughtTags
 from fusegraph.text.control_tokens import ControlTokens, Marker
 from fusegraph.text.formats.registry import CALL_FORMATS, detect_call_format, shows_tools
+from fusegraph.text.pieces import border_tokens
 from fusegraph.text.response_template import ResponseTemplate
 from fusegraph.text.tool_prompt import SPELLED_FORMAT, TemplateMessage, describe_tools, spell_out
 
@@ -73,7 +74,8 @@ class ChatTemplate:
         self._with_tools = _Source(tool_source, special_tokens) if tool_source else self._plain
         written = [source, tool_source or "", *special_tokens.values(), *self._with_tools.call_format.tags]
         written.append(str(response_template).replace("\\", ""))
-        self.control = ControlTokens(added_tokens, "\n".join(written))
+        added, template_text = list(added_tokens), "\n".join(written)
+        self.control, self.borders = ControlTokens(added, template_text), border_tokens(added, template_text)
         # A known call format comes first: it has a grammar, and passes arguments on as they arrive.
         is_needed = response_template is not None and self._with_tools.format_name is None
         self._response_template = ResponseTemplate(response_template, self.control.texts) if is_needed else None

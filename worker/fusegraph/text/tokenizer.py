@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from fusegraph.errors import ModelUnavailable, RequestRejected
 from fusegraph.text import dummy_tokenizer, kimi_tokenizer
 from fusegraph.text.chat import Chat, ChatTemplate, Rendered, read_chat_template
 from fusegraph.text.control_tokens import Speller
+from fusegraph.text.pieces import pieces_of
 from fusegraph.text.windows import encode_in_windows
 
 _ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -108,7 +110,8 @@ class Tokenizer:
         self, backend: tokenizers.Tokenizer, text: str, param: str, max_tokens: int | None, add_special_tokens: bool
     ) -> list[int]:
         may_fit = max_tokens is None or len(text) <= max_tokens * self._longest_token
-        ids = encode_in_windows(partial(_encode_whole, backend, param), text, max_tokens) if may_fit else None
+        whole = partial(_encode_whole, backend, self._template.borders if self._template else (), param)
+        ids = encode_in_windows(whole, text, max_tokens) if may_fit else None
         if ids is None:
             raise RequestRejected(
                 f"The prompt has {len(text)} characters, but the context limit is {max_tokens} tokens "
@@ -119,14 +122,14 @@ class Tokenizer:
         return [*self._before, *ids, *self._after] if add_special_tokens else ids
 
 
-def _encode_whole(backend: tokenizers.Tokenizer, param: str, text: str) -> list[int]:
+def _encode_whole(backend: tokenizers.Tokenizer, borders: Sequence[str], param: str, text: str) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise RequestRejected("The prompt holds a lone surrogate, which is not valid Unicode.", param) from None
     # Unlike `encode`, the batch call releases the GIL.
-    ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-    return ids
+    encoded = backend.encode_batch_fast(pieces_of(text, borders), add_special_tokens=False)
+    return list(chain.from_iterable(piece.ids for piece in encoded))
 
 
 def _ids_around_a_prompt(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
