@@ -76,6 +76,7 @@ def test_every_code_is_decoded_exactly(card, kind):
         ("INT4", (64, 256), False, WIDEST, {}),
         ("INT4", (64, 256), False, FEW, {"scales": torch.ones(2, 64, dtype=torch.float16)}),
         ("MXFP4", (64, 256), False, FEW, {"scales": None}),
+        ("MXFP4", (64, 256), False, FEW, {"scales": torch.ones(513, dtype=torch.uint8)[1:].view(8, 64)}),
         ("FP8 rows", (64, 256), False, FEW, {"row_scales": torch.ones(64, dtype=torch.bfloat16)}),
         ("FP8 cut blocks", (64, 256), False, FEW, {}),
         ("FP8 blocks", (256, 256), False, FEW, {"block_rows": 1}),
@@ -91,14 +92,15 @@ def test_the_guard_refuses_what_the_kernel_would_misread(kind, shape, gated, til
 @pytest.mark.parametrize("processors", [132, 78])
 def test_the_usual_tile_of_any_size_fits_and_keeps_the_activations_of_a_small_step(kind, processors):
     small = random_weight(kind, (128, 128), torch.bfloat16)
-    for tokens, rows, inputs in product((1, 9, 64, 65, 640, 9000), (256, 5120, 57344), (128, 2880, 28672)):
+    for tokens, rows, inputs in product((1, 9, 64, 65, 100, 640, 9000), (256, 5120, 57344), (128, 2880, 28672)):
         weight = small._replace(codes=small.codes.new_empty(rows, 0), inputs=inputs)
-        gemm, x = gemm_of(tokens, weight, torch.bfloat16, gated=True), torch.empty(0, dtype=torch.bfloat16)
+        gemm, x = gemm_of(tokens, weight, torch.bfloat16, gated=True), torch.empty(tokens, 0, dtype=torch.bfloat16)
         tile = usual_dense_tile(gemm, weight, x.dtype, H100._replace(processors=processors))
         if isinstance(tile, QuantizedTile):
             assert rows == 256 or inputs == 128, gemm  # too small to fill the card
             continue
         assert isinstance(tile, HopperTile) == (tokens > 64 and "FP8" in kind)
+        assert tile.rows % 64 == 0, tile  # whole warpgroups
         assert hopper.fits(x, weight, None, True, tile) or inputs == 128, (gemm, tile)
         assert hopper.kernel(tile, weight.kind, x.dtype, True, False).shared_bytes <= MOST_SHARED_BYTES
 

@@ -5,6 +5,7 @@ A `WeightOnlyTile` runs `hopper.cu`. A `HopperTile` rounds the activations to FP
 
 import ctypes
 import math
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -21,6 +22,7 @@ from fusegraph.kernels.quant.weight import SYMMETRIC_ZERO, Encoding, QuantizedWe
 from fusegraph.kernels.tuning import HopperTile
 
 MOST_PASS_COLUMNS = 192  # whose sums fit the registers twice
+COPYING_THREADS, LENDING_THREADS = 32, 128  # a whole warpgroup can lend its registers to those that multiply
 
 
 class Arguments(ctypes.Structure):
@@ -47,15 +49,35 @@ def kernel(
 ) -> Kernel:
     constants = {"GATED": gated, "BIASED": biased, "BLOCK_SCALED": kind.has_fp8_blocks, "ROW_SCALED": kind.row_scales}
     if isinstance(tile, HopperTile):
-        passes = cdiv(tile.columns, MOST_PASS_COLUMNS)
-        copying_threads = 128 if tile.rows > 64 and tile.columns > 128 else 32  # 128 lend their registers to the others
-        own = constants | {"ROTATED": False, "PASSES": passes, "PIECE": _piece(tile)}
-        return gemm.kernel_with("quant/fp8_sums.cuh", tile, dtype, tile.columns // passes, copying_threads, **own)
-    room, threads = shared_bytes(tile, kind), 2 * tile.rows + (128 if tile.tokens > 128 else 32)
-    own = constants | {name.upper(): value for name, value in tile._asdict().items()}
-    own |= {each.name: each is kind.encoding for each in Encoding}
-    own |= {"GROUP": kind.group, "ZEROS": kind.zeros, "SYMMETRIC_ZERO": SYMMETRIC_ZERO, "SHARED_BYTES": room}
-    own |= {"THREADS": threads, "MANTISSA": round(-math.log2(torch.finfo(dtype).eps))}
+        return _fp8_kernel(tile, dtype, constants)
+    return _weight_only_kernel(tile, kind, dtype, constants)
+
+
+def _fp8_kernel(tile: HopperTile, dtype: torch.dtype, constants: Mapping[str, int]) -> Kernel:
+    passes = cdiv(tile.columns, MOST_PASS_COLUMNS)
+    copying_threads = LENDING_THREADS if tile.rows > 64 and tile.columns > 128 else COPYING_THREADS
+    own = {**constants, "ROTATED": False, "PASSES": passes, "PIECE": _piece(tile)}
+    return gemm.kernel_with("quant/fp8_sums.cuh", tile, dtype, tile.columns // passes, copying_threads, **own)
+
+
+def _weight_only_kernel(
+    tile: WeightOnlyTile, kind: WeightKind, dtype: torch.dtype, constants: Mapping[str, int]
+) -> Kernel:
+    room, threads = (
+        shared_bytes(tile, kind),
+        2 * tile.rows + (LENDING_THREADS if tile.tokens > 128 else COPYING_THREADS),
+    )
+    own = {
+        **constants,
+        **{name.upper(): value for name, value in tile._asdict().items()},
+        **{each.name: each is kind.encoding for each in Encoding},
+        "GROUP": kind.group,
+        "ZEROS": kind.zeros,
+        "SYMMETRIC_ZERO": SYMMETRIC_ZERO,
+        "SHARED_BYTES": room,
+        "THREADS": threads,
+        "MANTISSA": round(-math.log2(torch.finfo(dtype).eps)),
+    }
     source = source_of(["quant/decode.cuh", "quant/hopper.cu"], dtype, tile.tokens, own)
     return Kernel("hopper_weight_only_gemm", source, threads, room, tile.splits)
 
@@ -79,7 +101,10 @@ def fits(
     )
     if x.dtype not in TYPES or any(each is not None and each.dtype != dtype for each, dtype in types):
         return False
-    if outputs % 16 or weight.inputs % 8 or x.data_ptr() % 16 or (weight.scales is None and not fp8):
+    copied = (x, weight.codes) if fp8 else (x, weight.codes, weight.scales, weight.zeros)
+    if not len(x) or any(each is not None and each.data_ptr() % 16 for each in copied):
+        return False
+    if outputs % 16 or weight.inputs % 8 or (weight.scales is None and not fp8):
         return False
     depth, piece = (FP8_GROUP, _piece(tile)) if isinstance(tile, HopperTile) else (tile.inputs, 8)
     blocks_align = weight.group == FP8_GROUP and not weight.block_rows % piece and not (gated and outputs % piece)

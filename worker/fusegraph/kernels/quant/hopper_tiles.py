@@ -22,7 +22,9 @@ SHAPES = {
     128: ((128, 192), 64),
     256: ((128,), 64),
 }
-MOST_STAGES, MOST_BLOCKS = 16, 3  # the latter for each multiprocessor
+SPLITS, MOST_STAGES = (1, 2, 3, 4, 6, 8), 16
+WARPGROUP_ROWS, STAGE_ROW_BYTES = 64, 128
+MOST_DOUBLED_SUMS = 192 * 64  # that fit the registers beside those of one group
 OVERHEAD_INPUTS = 512  # that a block could sum in the time that it takes to start and to end
 BLOCK_BYTES = 1024  # of shared memory, that the driver takes for each block
 
@@ -48,18 +50,16 @@ def usual_tile(
     """
 
     def work_in_fp8(tile: HopperTile) -> tuple[float, int, int]:
-        blocks = (
-            cdiv(gemm.tokens, tile.rows * tile.sharers) * tile.sharers * cdiv(gemm.rows, tile.columns) * tile.splits
-        )
-        usable = processors if tile.splits * tile.sharers <= 2 else 0.91 * processors  # large clusters leave some idle
+        cluster = tile.splits * tile.sharers
+        blocks = cdiv(gemm.tokens, tile.rows * tile.sharers) * cdiv(gemm.rows, tile.columns) * cluster
+        usable = processors if cluster <= 2 else 0.91 * processors  # large clusters leave some idle
         of_input = tile.rows * tile.columns + 64 * (tile.rows + tile.columns)
         inputs = gemm.inputs / tile.splits + (OVERHEAD_INPUTS if tile.splits > 1 else 0)
         return math.ceil(blocks / usable) * of_input * inputs, -tile.stages, -tile.sharers
 
     def work(tile: WeightOnlyTile) -> tuple[float, int]:
-        blocks = cdiv(gemm.tokens, tile.tokens) * cdiv(gemm.rows, tile.rows) * tile.splits
         inputs = gemm.inputs / tile.splits + OVERHEAD_INPUTS
-        return cdiv(blocks, processors) * tile.rows * (tile.tokens + 16) * inputs, -tile.stages
+        return cdiv(_blocks(gemm, tile), processors) * tile.rows * (tile.tokens + 16) * inputs, -tile.stages
 
     if rounds:
         return min(fp8_tiles(gemm, processors), key=work_in_fp8, default=None)
@@ -67,27 +67,43 @@ def usual_tile(
 
 
 def fp8_tiles(gemm: QuantizedGemm, processors: int) -> Iterator[HopperTile]:
-    """Those of a 16-bit GEMM with the same bytes."""
-    return hopper_tiles(Gemm(gemm.tokens, gemm.rows // (1 + gemm.gated), gemm.inputs // 2, gemm.gated), processors)
+    """Those of a 16-bit GEMM with the same bytes, and with whole warpgroups of tokens."""
+    tokens, outputs = WARPGROUP_ROWS * cdiv(gemm.tokens, WARPGROUP_ROWS), gemm.rows // (1 + gemm.gated)
+    return hopper_tiles(Gemm(tokens, outputs, gemm.inputs // 2, gemm.gated), processors)
 
 
 def weight_only_tiles(gemm: QuantizedGemm, kind: WeightKind, processors: int) -> Iterator[WeightOnlyTile]:
     """Splits only where they fill the card. In half of the shared memory, the next kernel can start on its weights."""
+    for tile, room in itertools.product(_shapes(gemm, kind), (WHOLE_ROOM, HALF_ROOM)):
+        blocks, steps = _blocks(gemm, tile), cdiv(gemm.inputs, tile.inputs)
+        one_wave = blocks <= processors * _most_together(tile)
+        if tile.splits > 1 and (not one_wave or steps < 2 * tile.splits):
+            continue
+        if 2 * blocks < processors and steps >= 4 * tile.splits and tile.splits < max(SPLITS):  # more splits do better
+            continue
+        together, own_steps = cdiv(blocks, processors) if one_wave else 1, cdiv(steps, tile.splits)
+        fixed = shared_bytes(tile, kind)
+        stages = (room // together - BLOCK_BYTES - fixed) // (shared_bytes(tile._replace(stages=1), kind) - fixed)
+        if stages >= min(3, own_steps + 1):
+            yield tile._replace(stages=min(stages, MOST_STAGES, max(own_steps, 2)))
+
+
+def _shapes(gemm: QuantizedGemm, kind: WeightKind) -> Iterator[WeightOnlyTile]:
+    """Tiles with no stages yet: those that hold all tokens and, if they are many, those that hold half."""
     tallest = next((each for each in SHAPES if each >= gemm.tokens), max(SHAPES))
-    for tokens in (each for each in SHAPES if each == tallest or 64 <= each == tallest // 2):
+    for tokens in (tallest // 2, tallest) if tallest >= 128 else (tallest,):
         widths, inputs = SHAPES[tokens]
-        inputs = min(inputs, 1024 // kind.encoding.bits)
-        for rows, splits, room in itertools.product(widths, (1, 2, 3, 4, 6, 8), (WHOLE_ROOM, HALF_ROOM)):
-            blocks, steps = cdiv(gemm.tokens, tokens) * cdiv(gemm.rows, rows) * splits, cdiv(gemm.inputs, inputs)
-            together = cdiv(blocks, processors)
-            if together > (MOST_BLOCKS if rows == 64 and tokens <= 32 else 2 if rows * tokens <= 4096 else 1):
-                together = 0 if splits > 1 else 1
-            if not together or 2 * splits > max(steps, 2) or (kind.has_fp8_blocks and rows * tokens > 192 * 64):
-                continue
-            if 2 * blocks < processors and 4 * splits <= steps and splits < 8:
-                continue
-            tile = WeightOnlyTile(tokens, rows, inputs, 0, splits)
-            fixed = shared_bytes(tile, kind)
-            stages = (room // together - BLOCK_BYTES - fixed) // (shared_bytes(tile._replace(stages=1), kind) - fixed)
-            if stages >= min(3, cdiv(steps, splits) + 1):
-                yield tile._replace(stages=min(stages, MOST_STAGES, max(cdiv(steps, splits), 2)))
+        for rows, splits in itertools.product(widths, SPLITS):
+            if not kind.has_fp8_blocks or rows * tokens <= MOST_DOUBLED_SUMS:
+                yield WeightOnlyTile(tokens, rows, min(inputs, 8 * STAGE_ROW_BYTES // kind.encoding.bits), 0, splits)
+
+
+def _blocks(gemm: QuantizedGemm, tile: WeightOnlyTile) -> int:
+    return int(cdiv(gemm.tokens, tile.tokens) * cdiv(gemm.rows, tile.rows) * tile.splits)
+
+
+def _most_together(tile: WeightOnlyTile) -> int:
+    """About how many blocks the registers of a multiprocessor hold."""
+    if tile.rows == WARPGROUP_ROWS and tile.tokens <= 32:
+        return 3
+    return 2 if tile.rows * tile.tokens <= 4096 else 1
