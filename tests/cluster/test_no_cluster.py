@@ -22,6 +22,7 @@ def run(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_the_demo_serves_the_same_manifest_and_says_so(run):
     demo = run("scripts/demo.sh")
     assert demo.returncode == 0, demo.stderr

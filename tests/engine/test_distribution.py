@@ -75,11 +75,12 @@ def test_the_distribution_is_the_targets(pair, exact, platform, mode, seeded):
     ("method", "mode", "packed"),
     [
         ("DSpark", "Rejection", True),
-        pytest.param("DFlash", "Rejection", True, marks=pytest.mark.full),
-        pytest.param("DFlash", "Greedy", False, marks=pytest.mark.full),
-        pytest.param("Ngram", "Greedy", True, marks=pytest.mark.full),
+        ("DFlash", "Rejection", True),
+        ("DFlash", "Greedy", False),
+        ("Ngram", "Greedy", True),
     ],
 )
+@pytest.mark.full
 def test_blocks_suffixes_and_packed_rounds_keep_the_distribution(pair, exact, platform, method, mode, packed, tmp_path):
     if method == "DFlash":
         # With the default mask, this random head's first choice is one that the target hardly ever takes.

@@ -126,7 +126,8 @@ def test_padding_changes_no_other_row_and_no_page(model, near_model, platform):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton compiles and does not interpret")
-@pytest.mark.parametrize("method", ["Ngram", pytest.param("DraftModel", marks=pytest.mark.full)])
+@pytest.mark.parametrize("method", ["Ngram", "DraftModel"])
+@pytest.mark.full
 def test_the_engine_on_interpreted_kernels(tiny, method):
     model = tiny("qwen3", vocab_size=12, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     spec = {"mtp": MTP, "limits": {"maxBatchSize": 2, "maxPrefillTokens": 16}}

@@ -112,7 +112,8 @@ def test_drafting_for_the_360m_model(platform, prompts):
     assert_greedy(smollm("360M"), prompts[:4], answers, COUNT)
 
 
-@pytest.mark.parametrize(("width", "length_penalty"), [(4, 1.0), pytest.param(12, 0.0, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("width", "length_penalty"), [(4, 1.0), (12, 0.0)])
+@pytest.mark.full
 def test_beams_and_scores_are_those_of_num_beams(platform, prompts, width, length_penalty):
     chosen, reasons = [prompts[0], prompts[6], prompts[17]], set()
     engine = engine_for(platform, beam={"maxWidth": 12, "maxSteps": 12, "maxRequests": 3})

@@ -105,7 +105,8 @@ def test_a_draft_whose_vocabulary_is_padded_differently(model, tiny, platform, v
     assert_greedy(model, PROMPTS, generate(engine, PROMPTS, FULL), 40)
 
 
-@pytest.mark.parametrize("rounds", [500, pytest.param(10_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [500, 10_000])
+@pytest.mark.full
 @pytest.mark.parametrize("platform", CHEAP_PLATFORMS)
 def test_nothing_leaks_under_aborts_in_a_nearly_full_pool(tiny, platform, rounds):
     model = tiny(num_hidden_layers=1, head_dim=128, vocab_size=12)  # with its draft, 240 tokens in a MiB

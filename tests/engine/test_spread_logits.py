@@ -19,6 +19,7 @@ def assert_scores_beside_a_failure(engine, model):
     assert_greedy(model, [prompt], [scored.tokens], 2)
 
 
+@pytest.mark.full
 def test_on_two_ranks(model, tmp_path):
     with running(poisoned(model, tmp_path / "model"), "tape") as (engine, probes):
         assert engine.status()["tensorParallel"]["steps"] == [0, 0]

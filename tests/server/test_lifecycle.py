@@ -133,6 +133,7 @@ def test_a_worker_that_cannot_start_says_why_in_one_line(tmp_path, arguments, st
     assert words in line
 
 
+@pytest.mark.full
 def test_the_engines_own_refusal_reaches_the_termination_log(tmp_path):
     folder = write_shape(tmp_path / "model", architectures=["MambaForCausalLM"], model_type="mamba")
     with Server(tmp_path, folder) as server:
@@ -141,6 +142,7 @@ def test_the_engines_own_refusal_reaches_the_termination_log(tmp_path):
     assert "mamba" in line.lower()
 
 
+@pytest.mark.full
 def test_a_checkpoint_without_a_tokenizer_is_refused(tmp_path, tiny):
     with Server(tmp_path, tiny(), "--set=gpu.count=0") as server:
         line = failure(server)

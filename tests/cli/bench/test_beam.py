@@ -93,6 +93,7 @@ def test_a_hit_in_the_prefix_cache_fails_the_command(bench, model, monkeypatch):
         bench(model, *CPU, "-s", SPEED)
 
 
+@pytest.mark.full
 def test_memory_is_reported_and_drawn_for_each_setting_that_fits(bench, model, tmp_path, monkeypatch):
     def build_with_graphs(settings, files, progress):
         if not (settings.graphs.share_pool or settings.graphs.share_logits):

@@ -37,6 +37,7 @@ def test_the_engine_is_measured_beside_transformers(bench, model):
     assert document["hardware"]["cores"] >= 1
 
 
+@pytest.mark.full
 def test_rounds_report_how_much_was_drafted(bench, model):
     draft = [f"--set=mtp.draft.uri={model}", "--set=mtp.steps=2", "--set=gpu.count=0"]
     _, document = bench(model, *SHORT, *RANDOM, *draft, "-s", "round", "-s", "round-32", "--no-baseline")
@@ -92,6 +93,7 @@ def test_comparisons_share_their_engines_and_size_them_to_the_load(bench, model,
     assert [engine["status"]["kv"]["preemptions"] for engine in sweep["engines"].values()] == [0, 0]
 
 
+@pytest.mark.full
 def test_sessions_and_follow_up_turns(bench, model, monkeypatch):
     reused, add = [], Answer.add
 
@@ -108,6 +110,7 @@ def test_sessions_and_follow_up_turns(bench, model, monkeypatch):
     assert "100 of history, 20 in" in table
 
 
+@pytest.mark.full
 def test_an_eagle_heads_shape_is_named_like_a_models(bench, monkeypatch):
     small = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 8, "head_dim": 8, "vocab_size": 33_000}
     target = SHAPES["qwen3-0.6b"] | small | {"bos_token_id": 1, "eos_token_id": 2}
@@ -121,6 +124,7 @@ def test_an_eagle_heads_shape_is_named_like_a_models(bench, monkeypatch):
     assert cost["rows"][1]["speculation"]["draftedInFull"]
 
 
+@pytest.mark.full
 def test_a_closed_loop_holds_one_setting_against_another(bench, model, started, monkeypatch):
     batches, step = [], Engine.step
     monkeypatch.setattr(
@@ -136,6 +140,7 @@ def test_a_closed_loop_holds_one_setting_against_another(bench, model, started, 
     assert "2 requests a client, 2 runs, against graphs.mode=Separate" in table
 
 
+@pytest.mark.full
 def test_real_prompts_give_tokens_a_round_and_are_never_found_cached(bench, model, tmp_path, monkeypatch):
     cached, add = [], Answer.add
     monkeypatch.setattr(Answer, "add", lambda self, output: cached.append(output.cached_tokens) or add(self, output))
