@@ -39,7 +39,6 @@ class CaptureSizes:
         self._tokens = buckets.buckets(buckets.TOKENS, max_prefill_tokens)
         self._budget = TokenBudget(max_prefill_tokens, speculates=drafts.max_steps > 0)
         self._mixed_rows = buckets.buckets(buckets.MIXED_ROWS, max_batch_size)
-        self._mixed_tokens = self._budget.mixed_sizes
         self._searches = buckets.buckets(buckets.SEARCHES, beam.max_requests)
         self._widths = buckets.buckets(buckets.WIDTHS, beam.max_width)
         shapes: list[Shape] = [self._prefill_at(tokens) for tokens in self._tokens]
@@ -75,7 +74,7 @@ class CaptureSizes:
             return None
         if not self._padded:
             return MixedStep(Prefill(tokens, prompts), own)
-        return self._mixed_at(buckets.fit(self._mixed_tokens, tokens), buckets.fit(self._mixed_rows, rows), steps)
+        return self._mixed_at(buckets.fit(self._budget.mixed_sizes, tokens), buckets.fit(self._mixed_rows, rows), steps)
 
     def first_pick(self, searches: int) -> FirstPick:
         return FirstPick(self._fit(self._searches, searches))
@@ -100,7 +99,7 @@ class CaptureSizes:
                     yield PackedStep(rows, reach, steps)
 
     def _mixed_shapes(self) -> Iterator[MixedStep]:
-        for tokens, rows, steps in product(self._mixed_tokens, self._mixed_rows, self._drafts.captured(1)):
+        for tokens, rows, steps in product(self._budget.mixed_sizes, self._mixed_rows, self._drafts.captured(1)):
             if (shape := self._mixed_at(tokens, rows, steps)).rows:
                 yield shape
 
