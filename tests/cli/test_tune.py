@@ -141,8 +141,7 @@ def test_quantized_gemms_are_tuned_and_a_wrong_tile_ends_the_run(tune, tiny, mon
     dense = {(0, 160, 48, False, 16), (0, 48, 96, False, 16), (0, 160, 48, True, 16), (0, 48, 80, False, 16)}
     assert {load[1:] for load in found.quantized} == dense | {(2, 48, 48, True, 8), (2, 48, 24, False, 8)}
     load, tile = next(each for each in found.quantized.items() if each[0].tokens == 16)
-    usual = tile._replace(stages=tile.stages + 1)
-    assert [found.quantized_tile(load._replace(tokens=tokens), usual) for tokens in (1, 16, 17)] == [tile, tile, usual]
+    assert [found.quantized_tile(load._replace(tokens=tokens)) for tokens in (1, 16, 17)] == [tile, tile, None]
     pickle.loads(pickle.dumps(quantized.compilations(quantized.loads([read_config(model, "FP8")], [1]))[0]))()
 
     project = quantized.project

@@ -19,6 +19,7 @@ from fusegraph.kernels.attention.merge_triton import empty_parts, merge
 from fusegraph.kernels.attention.reference import PLAIN, AttentionMetadata, Branches
 from fusegraph.kernels.beam.picks import PickTable
 from fusegraph.kernels.beam.reference import SearchTable
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.gemm.triton import multiply
 from fusegraph.kernels.lora.reference import LoraStacks
 from fusegraph.kernels.moe.pairs_triton import SortedPairs
@@ -26,10 +27,9 @@ from fusegraph.kernels.moe.reference import Shared
 from fusegraph.kernels.moe.routing import Scoring
 from fusegraph.kernels.ops import REFERENCE, triton_ops
 from fusegraph.kernels.quant import experts_triton
-from fusegraph.kernels.quant import triton as quantized_triton
 from fusegraph.kernels.quant.reference import new_arrivals
 from fusegraph.kernels.quant.rounding_triton import round_inputs
-from fusegraph.kernels.quant.tiles import FLOAT32, triton_dense_tile
+from fusegraph.kernels.quant.tiles import FLOAT32
 from fusegraph.kernels.rope.general import RopeVariant
 from fusegraph.kernels.rope.reference import HeadNorms
 from fusegraph.kernels.sampling.tables import SamplingTable
@@ -100,18 +100,12 @@ def launch_blocks(ops, dtype):
     ops.route(torch.zeros(4, 256), 8, True, Scoring(True, 8, 4, 2.5), bias=torch.zeros(256))
 
 
-def in_triton(x, weight, bias, activation):
-    """A quantized GEMM, as Hopper too runs it if its CUDA C++ does not fit."""
-    tile = triton_dense_tile(len(x), weight, x.dtype, tuning.of_device(x.device).card)
-    quantized_triton.multiply(x, weight, bias, activation, None, new_arrivals(weight), tile)
-
-
 def launch_quantized(dtype):
     """One variant of each kernel. test_quantized.py compiles the others."""
     x, stack = torch.zeros(1, 256, dtype=dtype), random_weight("FP8 blocks", (2, 256, 256), dtype)
     weight = stack.of_expert(0)
-    in_triton(x, weight, None, SILU)
-    experts_triton.multiply(x, stack, None, SortedPairs(ints(2), ints(2)), None, FLOAT32)
+    triton_ops().quantized_linear(x, weight, None, SILU, None, new_arrivals(weight))
+    experts_triton.multiply(x, stack, None, SortedPairs(2, ints(2), ints(2)), None, FLOAT32)
     round_inputs(x, 128)
 
 
@@ -164,13 +158,12 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
     ops.read_window(rows, ops.locate(rows, ints(2)), 4)
     for active in (ints(2), ints(2).bool()):
         ops.commit(rows, ints(2), ints(2, 4), active, ints(2, 9))
-    for tokens, rank in ((1, 16), (100, 128)):
+    for tokens, rank in ((1, 16), (100, 128), (200, 128)):
         stacks = LoraStacks(
-            torch.zeros(8, 2, rank, 1024, dtype=dtype), torch.zeros(8, 96, rank, dtype=dtype), (0, 64, 96)
+            torch.zeros(8, 2, rank, 1024, dtype=dtype), torch.zeros(8, 96, rank, dtype=dtype), (0, 48, 96)
         )
-        ops.add_adapters(
-            torch.zeros(tokens, 96, dtype=dtype), torch.zeros(tokens, 1024, dtype=dtype), stacks, ints(tokens)
-        )
+        projected, x = torch.zeros(tokens, 96, dtype=dtype), torch.zeros(tokens, 1024, dtype=dtype)
+        ops.add_adapters(projected, x, stacks, ops.sort_tokens(ints(tokens), 8), gated=tokens == 1)
     suffixes = SuffixTable(ints(2, 64), ints(2), ints(2), torch.zeros(2, 4), ints(2, 2), ints(64), ints(2, 64), ints(1))
     ops.draft_suffixes(suffixes, ints(2), 3)
 
@@ -190,6 +183,7 @@ def leaves_registers_in_flight(loop):
 
 
 def main(launch=launch_all):
+    Operands.fit = lambda operands: False  # so that Hopper too runs its GEMMs in Triton
     compiled = []
     run = JITFunction.run
 

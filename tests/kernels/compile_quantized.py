@@ -5,6 +5,7 @@ import torch
 from fusegraph.kernels.activation.reference import SILU, clamped_silu
 from fusegraph.kernels.moe.reference import Routes
 from fusegraph.kernels.ops import triton_ops
+from fusegraph.kernels.quant.reference import new_arrivals
 from tests.kernels import compile_all
 from tests.kernels.quantized import random_weight
 
@@ -25,7 +26,7 @@ def launch_all(dtype):
     ops = triton_ops()
     for kind, tokens, activation in DENSE:
         x, weight = torch.zeros(tokens, 2048, dtype=dtype), random_weight(kind, (256, 2048), dtype)
-        compile_all.in_triton(x, weight, x[0, :256] if activation else None, activation)
+        ops.quantized_linear(x, weight, x[0, :256] if activation else None, activation, None, new_arrivals(weight))
     for kind, tokens in GROUPED:
         x, routes = torch.zeros(tokens, 256, dtype=dtype), Routes(compile_all.ints(tokens, 2), torch.zeros(tokens, 2))
         gate_up, down = (random_weight(kind, (4, rows, 256), dtype) for rows in (512, 256))

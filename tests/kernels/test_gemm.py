@@ -39,11 +39,20 @@ def test_gemms(target, dependent_launch, rows, outputs, inputs, tile, gated, bia
     target.assert_close(gemm_triton.multiply(x, weight, bias, gated, tile), expected)
 
 
+@pytest.mark.parametrize(("rows", "tile"), [(1, ONE_ROW), (5, FEW_ROWS), (5, None)])
+def test_only_the_columns_of_the_buffer_are_written(target, rows, tile):
+    x, weight, actual = target.random(rows, 64), target.random(21, 64) / 8, target.random(rows, 40)
+    expected = actual.clone()
+    gemm_triton.multiply(x, weight, None, False, tile, actual[:, 3:24])
+    expected[:, 3:24] = x.float() @ weight.float().T
+    target.assert_close(actual, expected)
+
+
 def test_the_operations_use_the_devices_tiles_for_16_bit_types(target, monkeypatch):
     tiles = {Gemm(16, 32, 32, False): FEW_ROWS, Gemm(1, 32, 32, True): ONE_ROW}
     used, multiply = [], gemm_triton.multiply
     monkeypatch.setattr(tuning, "of_device", lambda device: Tuning(False, tiles))
-    monkeypatch.setattr(gemm_triton, "multiply", lambda *given: used.append(given[-1]) or multiply(*given))
+    monkeypatch.setattr(gemm_triton, "multiply", lambda *given: used.append(given[4]) or multiply(*given))
     x, weight = target.random(1, 48), target.random(20, 48) / 7
     target.assert_close(target.ops.linear(x, weight, None), gemm.linear(x, weight, None))
     target.assert_close(target.ops.gated_linear(x, weight, None), gemm.gated_linear(x, weight, None))

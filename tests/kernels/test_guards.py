@@ -6,6 +6,7 @@ import torch
 from fusegraph.kernels.attention import hopper as hopper_attention
 from fusegraph.kernels.attention.reference import AttentionMetadata, AttentionOptions
 from fusegraph.kernels.gemm import hopper as hopper_gemm
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.moe.reference import Routes
 from fusegraph.kernels.ops import NAMES, REFERENCE, triton_ops
 from fusegraph.kernels.rope.general import RopeVariant
@@ -24,6 +25,10 @@ def ints(*shape):
 PREFILL = AttentionMetadata(ints(1, 1), ints(1), ints(1), ints(4), starts=ints(2))
 
 
+def gemm_fits(x, weight, bias=None, out=None):
+    return hopper_gemm.fits(Operands.of(x, weight, bias, None, out), weight, TILE)
+
+
 def accepted(guard):
     return [dtype for dtype in TYPES if guard(lambda *shape, dtype=dtype: torch.zeros(*shape, dtype=dtype))]
 
@@ -37,8 +42,9 @@ def test_hopper_takes_only_the_type_of_the_activations(dtype):
     def rope(rotations=ROTATIONS, pool=pool, norms=None):
         return hopper_gemm.rope_of(dtype, rotations, ints(4), pool, ints(4), norms) is not None
 
-    assert accepted(lambda zeros: hopper_gemm.fits(x, zeros(128, 64), None, False, TILE)) == [dtype]
-    assert accepted(lambda zeros: hopper_gemm.fits(x, weight, zeros(128), False, TILE)) == [dtype]
+    assert accepted(lambda zeros: gemm_fits(x, zeros(128, 64))) == [dtype]
+    assert accepted(lambda zeros: gemm_fits(x, weight, bias=zeros(128))) == [dtype]
+    assert accepted(lambda zeros: gemm_fits(x, weight, out=zeros(4, 128))) == [dtype]
     assert accepted(lambda zeros: rope(pool=zeros(pool.shape))) == [dtype]
     assert accepted(lambda zeros: rope(norms=HeadNorms(zeros(128), zeros(128), 0.1))) == [dtype]
     assert accepted(lambda zeros: rope(rotations=zeros(8, 128))) == [torch.float32]
@@ -46,8 +52,14 @@ def test_hopper_takes_only_the_type_of_the_activations(dtype):
 
 
 def test_hopper_takes_only_16_bit_activations():
-    assert accepted(lambda zeros: hopper_gemm.fits(zeros(4, 64), zeros(128, 64), None, False, TILE)) == TYPES[:2]
+    assert accepted(lambda zeros: gemm_fits(zeros(4, 64), zeros(128, 64))) == TYPES[:2]
     assert accepted(lambda zeros: hopper_attention.fits(zeros(4, 2, 128), zeros(16, 2, 1, 128), PREFILL)) == TYPES[:2]
+
+
+def test_hopper_writes_only_to_rows_that_are_aligned():
+    x, weight, room = torch.zeros(4, 64).half(), torch.zeros(128, 64).half(), torch.zeros(4, 144).half()
+    buffers = room[:, 8:136], room[:, 4:132], room.view(-1)[:528].view(4, 132)[:, :128]
+    assert [gemm_fits(x, weight, out=out) for out in buffers] == [True, False, False]
 
 
 @pytest.mark.parametrize("option", AttentionOptions._fields)

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from fusegraph.kernels import tuning
+from fusegraph.kernels.activation.reference import SILU
 from fusegraph.kernels.attention import hopper as attention
 from fusegraph.kernels.attention.reference import AttentionMetadata, Branches
 from fusegraph.kernels.gemm import hopper as hopper_gemm
 from fusegraph.kernels.gemm import reference as gemm
 from fusegraph.kernels.gemm import triton as gemm_triton
+from fusegraph.kernels.gemm.operands import GemmKind
 from fusegraph.kernels.nvrtc import compiler, launch
 from fusegraph.kernels.ops import REFERENCE
 from fusegraph.kernels.rope.reference import HeadNorms
@@ -56,6 +58,17 @@ def test_gemms(hopper, tile, gated, biased):
     for size in sizes:
         check_gemm(hopper, *size, tile, gated, biased)
     assert hopper.launched == ["hopper_product"] * len(sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [WIDE, SPLIT], ids=str)
+def test_only_the_columns_of_the_buffer_are_written(hopper, tile):
+    x, weight, actual = hopper.random(37, 256), hopper.random(72, 256) / 16, hopper.random(37, 104)
+    expected = actual.clone()
+    gemm_triton.multiply(x, weight, None, False, tile, actual[:, 8:80])
+    gemm.linear(x, weight, None, expected[:, 8:80])
+    hopper.assert_close(actual, expected)
+    assert hopper.launched == ["hopper_product"]
 
 
 @pytest.mark.gpu
@@ -196,9 +209,9 @@ def test_a_round_that_runs_beside_the_prompts_replays_to_the_same_bits(hopper, c
     [
         attention.kernel(False, 4, 8, torch.bfloat16),
         attention.kernel(True, 3, 2, torch.float16),
-        hopper_gemm.kernel(SHARED, torch.bfloat16, gated=True, biased=False, rotated=False),
-        hopper_gemm.kernel(HEAD, torch.bfloat16, gated=False, biased=False, rotated=True),
-        hopper_gemm.kernel(BOTH, torch.float16, gated=False, biased=True, rotated=False),
+        hopper_gemm.kernel(SHARED, GemmKind(torch.bfloat16, SILU)),
+        hopper_gemm.kernel(HEAD, GemmKind(torch.bfloat16), rotated=True),
+        hopper_gemm.kernel(BOTH, GemmKind(torch.float16, biased=True)),
     ],
     ids=["prefill", "beams", "gated", "rotated", "split"],
 )

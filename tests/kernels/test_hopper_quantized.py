@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fusegraph.kernels.activation.reference import SILU
+from fusegraph.kernels.gemm.operands import GemmKind, Operands
 from fusegraph.kernels.nvrtc import compiler
 from fusegraph.kernels.nvrtc.launch import MOST_SHARED_BYTES
 from fusegraph.kernels.quant import hopper
@@ -32,6 +33,20 @@ CASES = [
 ]
 
 
+GATED = GemmKind(torch.bfloat16, SILU)
+
+
+def fits(weight, gated, tile):
+    x = torch.zeros(3, weight.inputs, dtype=torch.bfloat16)
+    return hopper.fits(Operands.of(x, weight.codes, None, SILU if gated else None), weight, tile)
+
+
+def multiply(x, weight, tile, bias=None, gated=False, out=None):
+    operands = Operands.of(x, weight.codes, bias, SILU if gated else None, out)
+    assert hopper.fits(operands, weight, tile)
+    return hopper.multiply(operands, weight, tile)
+
+
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
 def card(request):
     if torch.cuda.get_device_capability() != (9, 0):
@@ -49,12 +64,22 @@ def test_each_kind_and_tile(card, kind, tile, gated):
         x = exact_in_fp8(card.random(tokens, inputs))
         weight = random_weight(kind, (outputs * (1 + gated), inputs), card.dtype, "cuda")
         bias = card.random(weight.rows) if gated == (card.dtype == torch.float16) else None
-        assert hopper.fits(x, weight, bias, gated, tile)
-        first, *others = (hopper.multiply(x, weight, bias, gated, tile) for _ in range(10))
+        first, *others = (multiply(x, weight, tile, bias, gated) for _ in range(10))
         exact = project(x.float(), weight, bias, SILU if gated else None)
         assert relative_error(first, exact) < 0.008
         assert ((first - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.02
         assert all(torch.equal(first, each) for each in others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [SPLIT, WIDEST], ids=str)
+def test_only_the_columns_of_the_buffer_are_written(card, tile):
+    x, weight = exact_in_fp8(card.random(37, 512)), random_weight("FP8 blocks", (384, 512), card.dtype, "cuda")
+    actual = card.random(37, 400)
+    expected = actual.clone()
+    multiply(x, weight, tile, out=actual[:, 8:272])
+    expected[:, 8:272] = project(x, weight, None, None)[:, :264]
+    assert relative_error(actual, expected) < 0.008 and torch.equal(actual[:, 272:], expected[:, 272:])
 
 
 @pytest.mark.gpu
@@ -63,7 +88,7 @@ def test_every_code_is_decoded_exactly(card, kind):
     weight = random_weight(kind, (16, 32), card.dtype, "cuda")._replace(row_scales=None)
     every = torch.arange(512, device="cuda").view(16, 32) % 2**weight.encoding.bits
     weight = weight._replace(codes=pack(every.masked_fill(every & 0x7F == 0x7F, 0).byte(), weight.encoding.bits))
-    decoded = hopper.multiply(torch.eye(32, device="cuda", dtype=card.dtype), weight, None, False, FEW)
+    decoded = multiply(torch.eye(32, device="cuda", dtype=card.dtype), weight, FEW)
     assert torch.equal(decoded.T, dequantize(weight).to(card.dtype))
 
 
@@ -85,7 +110,7 @@ def test_every_code_is_decoded_exactly(card, kind):
 )
 def test_the_guard_refuses_what_the_kernel_would_misread(kind, shape, gated, tile, changes):
     weight = random_weight(kind, shape, torch.bfloat16)._replace(**changes)
-    assert not hopper.fits(torch.zeros(3, shape[1], dtype=torch.bfloat16), weight, None, gated, tile)
+    assert not fits(weight, gated, tile)
 
 
 @pytest.mark.parametrize("kind", SERVED)
@@ -94,20 +119,20 @@ def test_the_usual_tile_of_any_size_fits_and_keeps_the_activations_of_a_small_st
     small = random_weight(kind, (128, 128), torch.bfloat16)
     for tokens, rows, inputs in product((1, 9, 64, 65, 100, 640, 9000), (256, 5120, 57344), (128, 2880, 28672)):
         weight = small._replace(codes=small.codes.new_empty(rows, 0), inputs=inputs)
-        gemm, x = gemm_of(tokens, weight, torch.bfloat16, gated=True), torch.empty(tokens, 0, dtype=torch.bfloat16)
-        tile = usual_dense_tile(gemm, weight, x.dtype, H100._replace(processors=processors))
+        gemm = gemm_of(tokens, weight, torch.bfloat16, gated=True)
+        tile = usual_dense_tile(gemm, weight, torch.bfloat16, H100._replace(processors=processors))
         if isinstance(tile, QuantizedTile):
             assert rows == 256 or inputs == 128, gemm  # too small to fill the card
             continue
         assert isinstance(tile, HopperTile) == (tokens > 64 and "FP8" in kind)
         assert tile.rows % 64 == 0, tile  # whole warpgroups
-        assert hopper.fits(x, weight, None, True, tile) or inputs == 128, (gemm, tile)
-        assert hopper.kernel(tile, weight.kind, x.dtype, True, False).shared_bytes <= MOST_SHARED_BYTES
+        assert fits(weight, True, tile) or inputs == 128, (gemm, tile)
+        assert hopper.kernel(tile, weight.kind, GATED).shared_bytes <= MOST_SHARED_BYTES
 
 
 @pytest.mark.parametrize(("kind", "tile"), [each for each in CASES if each[1] in (SPLIT, TALL, WIDEST)], ids=str)
 def test_a_kernel_compiles_with_no_spill_and_no_loss_of_overlap(kind, tile):
     weight = random_weight(kind, (256, 512), torch.bfloat16)
-    assert hopper.fits(torch.zeros(3, 512, dtype=torch.bfloat16), weight, None, True, tile)
-    _, log = compiler.compile_source(hopper.kernel(tile, weight.kind, torch.bfloat16, True, False).source)
+    assert fits(weight, True, tile)
+    _, log = compiler.compile_source(hopper.kernel(tile, weight.kind, GATED).source)
     assert " 0 bytes spill stores" in log and "Performance Loss" not in log, log

@@ -43,6 +43,7 @@ class Ops:
     silu_mul = staticmethod(activation.silu_mul)
     activate = staticmethod(activation.activate)
     soft_cap = staticmethod(activation.soft_cap)
+    sort_tokens = staticmethod(lora.sort_tokens)
     add_adapters = staticmethod(lora.add_adapters)
     rope_and_store = staticmethod(rope.rope_and_store)
     general_rope_and_store = staticmethod(general_rope.general_rope_and_store)

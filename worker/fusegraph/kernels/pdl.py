@@ -3,8 +3,8 @@
 Every program of a chained kernel calls `wait` before it writes anything, or reads anything but weights, and before it
 returns. A kernel then cannot end before its predecessor has, so waiting for one is waiting for all before it.
 
-Attention in a round also reads its `AttentionMetadata` early. That is older than the pass's embedding, whose kernel is
-not chained.
+Attention in a round also reads its `AttentionMetadata` early, and LoRA its tokens' order. Those are older than the
+pass's embedding, whose kernel is not chained. The experts' second GEMM reads early what their first has waited for.
 """
 
 import torch
@@ -33,6 +33,13 @@ def take_turn(CHAINED: tl.constexpr) -> None:
     """For a kernel that has no weights to read meanwhile."""
     release(CHAINED)
     wait(CHAINED)
+
+
+@triton.jit
+def wait_and_release(CHAINED: tl.constexpr) -> None:
+    """For a kernel whose successor reads early what this one waits for."""
+    wait(CHAINED)
+    release(CHAINED)
 
 
 def chained(device: torch.device) -> dict[str, bool]:

@@ -8,26 +8,27 @@ import torch
 from torch import Tensor
 
 from fusegraph.kernels.attention.reference import AttentionMetadata
-from fusegraph.kernels.lora.reference import LoraStacks
+from fusegraph.kernels.lora.reference import LoraStacks, SortedTokens
 from fusegraph.kernels.ops import Ops
 from fusegraph.layers.batch import Batch
-from fusegraph.layers.linear import Epilogue, Linear
+from fusegraph.layers.linear import Epilogue, Linear, SwiGlu
 
 
 class TokenAdapters:
     """Each token's adapter slot during one model's forward pass. Layers call a `Linear` without their batch, so the
     model's projections share this."""
 
-    def __init__(self) -> None:
-        self.slots: Tensor | None = None  # None in a pass without adapters
+    def __init__(self, ops: Ops, slots: int) -> None:
+        self._ops, self._slots = ops, slots
+        self.sorted: SortedTokens | None = None  # None in a pass without adapters
 
     @contextmanager
     def of(self, batch: Batch, row_slots: Tensor) -> Iterator[None]:
-        self.slots = batch.mix(lambda own, view: row_slots[_token_rows(view)])
+        self.sorted = self._ops.sort_tokens(batch.mix(lambda own, view: row_slots[_token_rows(view)]), self._slots)
         try:
             yield
         finally:
-            self.slots = None
+            self.sorted = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +45,11 @@ class AdaptedLinear:
         return self.base.outputs
 
     def __call__(self, x: Tensor, epilogue: Epilogue | None = None) -> Tensor:
-        if self.tokens.slots is None:
+        if self.tokens.sorted is None:
             return self.base(x, epilogue)
-        projected = self.base(x).contiguous()
-        self.ops.add_adapters(projected, x, self.stacks, self.tokens.slots)
-        return projected if epilogue is None else epilogue.apply(self.ops, projected)
+        gated = isinstance(epilogue, SwiGlu)
+        projected = self.ops.add_adapters(self.base(x).contiguous(), x, self.stacks, self.tokens.sorted, gated)
+        return projected if gated or epilogue is None else epilogue.apply(self.ops, projected)
 
 
 def _token_rows(view: AttentionMetadata) -> Tensor:

@@ -10,19 +10,22 @@ from fusegraph.core.manifest import make_settings
 from fusegraph.core.settings import Settings
 from fusegraph.errors import InvalidSettings
 
+# The head, and the delta rule's small gates, which published checkpoints leave in 16 bits.
+_PLAIN = ["lm_head", "in_proj_a", "in_proj_b"]
+_LISTED, _MATCHED = {"modules_to_not_convert": _PLAIN}, [f"re:.*{name}$" for name in _PLAIN]
 # After a shape's name and a hyphen, each of these stores its random weights in that format.
 FORMATS: dict[str, dict[str, Any]] = {
-    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True},
-    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
-    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128], **_LISTED},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, **_LISTED},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", **_LISTED},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "exclude_modules": [f"*{name}" for name in _PLAIN]},
     "mxfp4": {
         "quant_method": "compressed-tensors",
         "format": "mxfp4-pack-quantized",
         "config_groups": {
             "all": {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 4, "group_size": 32}}
         },
-        "ignore": ["lm_head"],
+        "ignore": _MATCHED,
     },
 }
 
@@ -152,6 +155,21 @@ SHAPES["qwen3.5-35b-a3b"] = _qwen3_5(
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     },
+)
+
+SHAPES["llama-70b"] = _shape(
+    "Llama",
+    "llama",
+    hidden_size=8192,
+    intermediate_size=28672,
+    num_hidden_layers=80,
+    num_attention_heads=64,
+    num_key_value_heads=8,
+    vocab_size=128256,
+    max_position_embeddings=131072,
+    rms_norm_eps=1e-5,
+    rope_theta=500000,
+    eos_token_id=128001,
 )
 
 _MISTRAL = {

@@ -22,8 +22,9 @@ from fusegraph.kernels.attention import reference as attention
 from fusegraph.kernels.attention import triton as attention_triton
 from fusegraph.kernels.attention.reference import AttentionMetadata, AttentionOptions, Branches
 from fusegraph.kernels.attention.tiles import WIDE_HEAD
+from fusegraph.kernels.fp8 import FP8
 from fusegraph.kernels.ops import triton_ops
-from fusegraph.kernels.tuning import UNTUNED, Attending, AttentionTile, Tuning
+from fusegraph.kernels.tuning import UNTUNED, Attending, AttentionTile, Tuning, types_of
 from fusegraph.models.config import ModelConfig
 from fusegraph.models.parts.attention import AnyAttentionSpec, attention_specs
 from fusegraph.models.parts.latent_attention import LatentAttentionSpec
@@ -41,7 +42,9 @@ LARGE = [
 ]
 SMALL = [
     AttentionTile(32, keys, 4, stages, programs)
-    for (keys, stages), programs in itertools.product(((32, 3), (32, 4), (64, 2), (64, 3), (128, 3)), (1, 2, 4))
+    for (keys, stages), programs in itertools.product(
+        ((32, 3), (32, 4), (64, 2), (64, 3), (128, 2), (128, 3)), (1, 2, 4)
+    )
 ]
 WIDE = [  # for heads of 512 and latent attention, of any kind
     AttentionTile(pairs, keys, warps, stages, programs)
@@ -78,6 +81,7 @@ class _Load(NamedTuple):
     kv_heads: int
     head_dim: int  # of a key in the cache
     latent_dim: int  # 0 unless the attention is latent
+    fp8_cache: bool
     hidden: int
     kind: str
     sequences: int
@@ -86,11 +90,17 @@ class _Load(NamedTuple):
 
     @property
     def key(self) -> Attending:
-        return Attending(self.kind, self.head_dim, self.sequences * self.tokens * self.heads)
+        types = types_of(DTYPE, self.cache_dtype)
+        return Attending(self.kind, self.head_dim, self.sequences * self.tokens * self.heads, types)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_cache else DTYPE
 
     @property
     def options(self) -> AttentionOptions:
-        return AttentionOptions(latent_dim=self.latent_dim or None)
+        scales = torch.ones(2, device=DEVICE) if self.fp8_cache else None
+        return AttentionOptions(latent_dim=self.latent_dim or None, cache_scales=scales)
 
     @property
     def tiles(self) -> list[AttentionTile]:
@@ -99,11 +109,11 @@ class _Load(NamedTuple):
         return TILES["256" if self.head_dim > 128 and self.kind != "decode" else self.kind]
 
 
-def _heads_of(spec: AnyAttentionSpec) -> tuple[int, int, int, int]:
+def _heads_of(spec: AnyAttentionSpec) -> tuple[int, int, int, int, bool]:
     """The first fields of its `_Load`. A layer with a window is timed without, and takes the same tile."""
     if isinstance(spec, LatentAttentionSpec):
-        return spec.heads, 1, spec.latent_dim + spec.rotated_dim, spec.latent_dim
-    return spec.heads, spec.kv_heads, spec.head_dim, 0
+        return spec.heads, 1, spec.latent_dim + spec.rotated_dim, spec.latent_dim, spec.fp8_cache
+    return spec.heads, spec.kv_heads, spec.head_dim, 0, spec.fp8_cache
 
 
 def loads(configs: Iterable[ModelConfig]) -> list[_Load]:
@@ -120,7 +130,7 @@ def compilations(chosen: Iterable[_Load]) -> list[Callable[[], None]]:
 def _compile(load: _Load, tile: AttentionTile) -> None:
     query, view, shape = _inputs(load, 1)
     with suppress(OutOfResources), _using(replace(UNTUNED, dependent_launch=card().can_chain), load, tile):
-        attention_triton.attend(query, query.new_zeros(shape), view, load.options)
+        attention_triton.attend(query, query.new_zeros(shape, dtype=load.cache_dtype), view, load.options)
 
 
 def _using(rest: Tuning, load: _Load, tile: AttentionTile | None, hopper: bool = False) -> Any:
@@ -150,8 +160,9 @@ class _Trial:
     def __init__(self, load: _Load, context: int, rest: Tuning) -> None:
         self._load, self._rest = load, rest
         self._query, self._view, shape = _inputs(load, context)
-        self._pools = random_copies(*shape)
-        self._expected = attention.attend(self._query.float(), self._pools[0].float(), self._view, load.options)
+        self._pools, self._options = random_copies(*shape).to(load.cache_dtype), load.options
+        plain = self._options._replace(cache_scales=None)
+        self._expected = attention.attend(self._query.float(), self._pools[0].float(), self._view, plain)
         self._layers = max(len(self._pools), FEWEST_LAYERS if ON_GPU else 1)
         self._x = torch.randn(len(self._query), load.hidden, device=DEVICE, dtype=DTYPE)
         self._into = random_copies((load.heads + 2 * load.kv_heads) * load.head_dim, load.hidden, std=0.02)
@@ -162,11 +173,11 @@ class _Trial:
     def _layer(self, index: int) -> None:
         ops, view, pool = triton_ops(), self._view, self._pools[index % len(self._pools)]
         if self._load.kind != "decode" or self._load.latent_dim:  # latent attention follows no chained GEMM
-            attention_triton.attend(self._query, pool, view, self._load.options)
+            attention_triton.attend(self._query, pool, view, self._options)
             return
         into, out_of = (each[index % len(each)] for each in (self._into, self._out_of))
         ops.project_and_store(self._x, into, None, self._rotations, view.positions, self._new, view.rows, None)
-        ops.linear(attention_triton.attend(self._query, pool, view).flatten(1), out_of, None)
+        ops.linear(attention_triton.attend(self._query, pool, view, self._options).flatten(1), out_of, None)
 
     def time(self, tile: AttentionTile | None, hopper: bool = False) -> float:
         """Of the usual tile if there is none. Infinite if it needs more shared memory than there is."""
@@ -177,7 +188,7 @@ class _Trial:
 
         with _using(self._rest, self._load, tile, hopper):
             try:
-                got = attention_triton.attend(self._query, self._pools[0], self._view, self._load.options)
+                got = attention_triton.attend(self._query, self._pools[0], self._view, self._options)
             except OutOfResources:
                 return float("inf")
             require_close(got, self._expected, (self._load, tile))
@@ -196,7 +207,7 @@ def tune(load: _Load, rest: Tuning) -> dict[str, Any] | None:
     if math.isinf(_cost(times[chosen])):
         return None
     found = {"usual": [trial.time(None) for trial in trials], "chosen": times[chosen]}
-    if card().is_hopper and load.kind != "decode" and load.head_dim == 128:
+    if card().is_hopper and load.kind != "decode" and load.head_dim == 128 and not load.fp8_cache:
         found["hopper"] = [trial.time(chosen, hopper=True) for trial in trials]
     print(load, found, *(f"\n  {tuple(tile)} {each}" for tile, each in times.items()), flush=True)
     return {

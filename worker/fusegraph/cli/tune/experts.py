@@ -21,12 +21,14 @@ from fusegraph.cli.tune.timing import (
     tuned_as,
 )
 from fusegraph.kernels.activation.reference import SILU, activate
+from fusegraph.kernels.gemm.operands import GemmKind
 from fusegraph.kernels.moe.pairs_triton import SortedPairs, sort_pairs
 from fusegraph.kernels.moe.reference import Routes
 from fusegraph.kernels.moe.routing import route
 from fusegraph.kernels.moe.triton import multiply
-from fusegraph.kernels.tuning import ExpertGemm, ExpertTile, Tuning
-from fusegraph.kernels.tuning.experts import usual_expert_tile
+from fusegraph.kernels.tuning import ExpertGemm, ExpertTile, HopperTile, Tuning
+from fusegraph.kernels.tuning.experts import tile_height, usual_expert_tile
+from fusegraph.kernels.tuning.hopper_tiles import GROUPED_COLUMNS, grouped_tiles
 from fusegraph.models.config import ModelConfig
 
 TOKENS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -38,6 +40,8 @@ SHAPES = {
     64: [(64, 128, 4, 3), (128, 64, 4, 3), (128, 64, 4, 4), (256, 64, 4, 5), (256, 64, 8, 4)],
     128: [(128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 5), (128, 128, 8, 3), (256, 64, 8, 3), (256, 64, 8, 4)],
 }
+
+Choice = ExpertTile | HopperTile
 
 
 class _Load(NamedTuple):
@@ -71,12 +75,15 @@ def loads(configs: Iterable[ModelConfig]) -> list[_Load]:
     )
 
 
-def candidates(gemm: ExpertGemm) -> list[ExpertTile]:
+def candidates(gemm: ExpertGemm) -> list[Choice]:
     """Those of the usual height, of half of it and, unless most of that would be padding, of twice it."""
-    usual = usual_expert_tile(gemm, card()).pairs
+    usual = tile_height(gemm.pairs, gemm.experts)
     tallest = 2 * usual if 4 * gemm.pairs >= usual * gemm.experts else usual
+    heights = [height for height in SHAPES if usual // 2 <= height <= tallest]
+    of_hopper = {max(height, min(GROUPED_COLUMNS)) for height in heights if card().is_hopper}
     return [
-        ExpertTile(height, *shape) for height in SHAPES if usual // 2 <= height <= tallest for shape in SHAPES[height]
+        *(ExpertTile(height, *shape) for height in heights for shape in SHAPES[height]),
+        *(tile for height in sorted(of_hopper) for tile in grouped_tiles(height, gemm.experts)),
     ]
 
 
@@ -90,8 +97,13 @@ def compilations(chosen: Iterable[_Load]) -> list[Callable[[], None]]:
     return [partial(_compile, load, tile) for load, tile in kinds.values()]
 
 
-def _compile(load: _Load, tile: ExpertTile) -> None:
-    """All pairs go to the first expert, so only that needs memory."""
+def _compile(load: _Load, tile: Choice) -> None:
+    """All pairs go to the first expert, so only that needs memory. CUDA C++ would not take such a stack."""
+    if isinstance(tile, HopperTile):
+        from fusegraph.kernels.gemm import hopper  # needs a CUDA build of torch
+
+        hopper.kernel(tile, kind_of(load.gemm.gated, load.gemm.experts, load.chosen)).compile()
+        return
     zeros = partial(torch.zeros, device=DEVICE, dtype=DTYPE)
     routes = Routes(zeros(load.tokens, load.chosen, dtype=torch.int32), zeros(0))
     weights = zeros(load.matrix_shape).expand(load.gemm.experts, -1, -1)
@@ -99,7 +111,7 @@ def _compile(load: _Load, tile: ExpertTile) -> None:
         _multiply(load, tile, zeros(load.x_shape), weights, sort_pairs(routes, load.gemm.experts))
 
 
-def _multiply(load: _Load, tile: ExpertTile, x: Tensor, weights: Tensor, pairs: SortedPairs) -> Tensor:
+def _multiply(load: _Load, tile: Choice, x: Tensor, weights: Tensor, pairs: SortedPairs) -> Tensor:
     with tuned_as(Tuning(card().can_chain, {}, experts={load.gemm: tile})):
         return multiply(x, weights, None, pairs, SILU if load.gemm.gated else None)
 
@@ -107,6 +119,16 @@ def _multiply(load: _Load, tile: ExpertTile, x: Tensor, weights: Tensor, pairs: 
 def random_routes(tokens: int, experts: int, chosen: int) -> Routes:
     logits = torch.randn(1 + tokens, experts, device=DEVICE)
     return route(logits[1:] + POPULARITY * logits[0], chosen, renormalize=True)
+
+
+def sorted_as_in_a_step(routes: Routes, experts: int, gated: bool) -> SortedPairs:
+    """The GEMM that is not gated comes second. A copy is no chained kernel, so the pairs are ready after it."""
+    pairs = sort_pairs(routes, experts)
+    return pairs._replace(order=pairs.order.clone(), settled=not gated)
+
+
+def kind_of(gated: bool, experts: int, chosen: int) -> GemmKind:
+    return GemmKind(DTYPE, SILU if gated else None, False, experts, chosen if gated else 1)
 
 
 class _Trial:
@@ -120,7 +142,7 @@ class _Trial:
             random_routes(load.tokens, gemm.experts, load.chosen)
             for _ in range(copies_for(min(gemm.pairs, gemm.experts) * self._weights[0].nbytes))
         ]
-        self._sorted = [sort_pairs(routes, gemm.experts) for routes in routings]
+        self._sorted = [sorted_as_in_a_step(routes, gemm.experts, gemm.gated) for routes in routings]
         self._expected = self._reference(routings[0].experts.flatten())
         self.bytes_read = sum(len(each.experts.unique()) for each in routings) * self._weights[0].nbytes / len(routings)
 
@@ -133,7 +155,7 @@ class _Trial:
             expected[pairs] = activate(projected, SILU) if gemm.gated else projected
         return expected
 
-    def time(self, tile: ExpertTile) -> float:
+    def time(self, tile: Choice) -> float:
         """Infinite if the tile needs more shared memory than there is."""
         run = partial(_multiply, self._load, tile, self._x, self._weights)
 

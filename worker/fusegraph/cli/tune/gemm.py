@@ -30,7 +30,7 @@ TILES = [
     *(Tile(n, k, 4, stages) for n, k, stages in itertools.product((16, 32, 64), (128, 256), (3, 5))),
     *(Tile(16, 512, 4, 3), Tile(64, 64, 4, 6), Tile(128, 64, 8, 4)),
 ]
-MOST_TRITON_ROWS = 64
+MOST_TRITON_ROWS, MOST_HEAD_ROWS = 64, 2048
 HEAD_DIM, KV_HEADS = 128, 8  # of a rotated GEMM
 
 Choice = Tile | HopperTile | None
@@ -44,15 +44,20 @@ def candidates(gemm: Gemm) -> list[Tile | HopperTile]:
 
 def loads(configs: Iterable[ModelConfig], rows: Iterable[int]) -> list[Gemm]:
     """Those that are rotated come last, since they are held against the best plain GEMM."""
-    matrices = set()
+    matrices, heads = set(), set()
     for config in configs:
+        heads.add((config.vocab_size, config.hidden_size, False, False))
         for layer in range(config.num_layers):
             *others, (both, inputs), down = layer_shapes(config, layer)
             matrices |= {(both // 2, inputs, True, False), *((*shape, False, False) for shape in (*others, down))}
             mixer = config.blocks[layer].mixer  # gated attention does not fuse its rotation
             if type(mixer) is AttentionSpec and mixer.head_dim == HEAD_DIM and card().is_hopper:
                 matrices.add((*others[0], False, True))
-    every = [Gemm(count, *matrix) for count in rows for matrix in sorted(matrices)]
+    every = [
+        Gemm(count, *matrix)
+        for count in rows
+        for matrix in sorted(matrices | heads if count <= MOST_HEAD_ROWS else matrices)
+    ]
     return sorted(every, key=lambda each: each.rotated)
 
 

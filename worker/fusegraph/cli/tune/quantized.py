@@ -1,7 +1,7 @@
 """The fastest tile for each GEMM with a quantized weight, dense or grouped."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from fusegraph.cli.tune.experts import TOKENS, random_routes
+from fusegraph.cli.tune.experts import TOKENS, kind_of, random_routes, sorted_as_in_a_step
 from fusegraph.cli.tune.timing import DEVICE, DTYPE, card, copies_for, fastest, microseconds, require_close, tuned_as
 from fusegraph.kernels.activation.reference import SILU, Activation
 from fusegraph.kernels.fp8 import FP8, LARGEST
-from fusegraph.kernels.moe.pairs_triton import sort_pairs
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.ops import REFERENCE, triton_ops
 from fusegraph.kernels.quant import experts_triton, tiles
-from fusegraph.kernels.quant.hopper_tiles import fp8_tiles, weight_only_tiles
+from fusegraph.kernels.quant.hopper_tiles import SHAPES, fp8_tiles, grouped_weight_only_tiles, weight_only_tiles
 from fusegraph.kernels.quant.reference import new_arrivals, project
 from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile, WeightOnlyTile
 from fusegraph.kernels.quant.weight import Encoding, QuantizedWeight
 from fusegraph.kernels.tuning import HopperTile, Tuning
+from fusegraph.kernels.tuning.hopper_tiles import grouped_tiles
 from fusegraph.kernels.tuning.tables import AnyQuantizedTile
 from fusegraph.layers.linear import JoinedLinear, Linear
 from fusegraph.layers.moe import Experts
@@ -62,10 +63,8 @@ class _Load(NamedTuple):
 
     @property
     def usual(self) -> AnyQuantizedTile:
-        gemm = self.gemm
-        if gemm.experts:
-            return tiles.usual_experts_tile(gemm.tokens, self.weight, DTYPE, card())
-        return tiles.usual_dense_tile(gemm, self.weight, DTYPE, card())
+        usual = tiles.usual_experts_tile if self.gemm.experts else tiles.usual_dense_tile
+        return usual(self.gemm, self.weight, DTYPE, card())
 
 
 class _Finder(LayerFactory):
@@ -103,18 +102,35 @@ def loads(configs: Iterable[ModelConfig], rows: Sequence[int]) -> list[_Load]:
 
 
 def candidates(load: _Load) -> Sequence[AnyQuantizedTile]:
-    return (_hopper_candidates(load) if card().is_hopper and not load.gemm.experts else []) or _triton_candidates(load)
+    return (_hopper_candidates(load) if card().is_hopper else []) or _triton_candidates(load)
 
 
 def _hopper_candidates(load: _Load) -> list[WeightOnlyTile | HopperTile]:
     from fusegraph.kernels.quant import hopper  # needs a CUDA build of torch
 
     gemm, weight = load.gemm, load.weight
-    found: Iterable[WeightOnlyTile | HopperTile] = weight_only_tiles(gemm, weight.kind, card().processors)
-    if tiles.rounds_inputs(gemm.tokens, weight, DTYPE, card()):
+    found: Iterable[WeightOnlyTile | HopperTile]
+    if gemm.experts:
+        found = _grouped_candidates(load)
+    elif tiles.rounds_inputs(gemm.tokens, weight, DTYPE, card()):
         found = fp8_tiles(gemm, card().processors)
+    else:
+        found = weight_only_tiles(gemm, weight.kind, card().processors)
     x = torch.empty(gemm.tokens, gemm.inputs, dtype=DTYPE, device="meta")
-    return [tile for tile in dict.fromkeys(found) if hopper.fits(x, weight, None, gemm.gated, tile)]
+    operands = Operands.of(x, weight.codes[0] if gemm.experts else weight.codes, None, load.activation)
+    return [tile for tile in dict.fromkeys(found) if hopper.fits(operands, weight, tile)]
+
+
+def _grouped_candidates(load: _Load) -> Iterator[WeightOnlyTile | HopperTile]:
+    """The tiles that hold twice an expert's even share of the pairs, and those of half that height."""
+    gemm, weight = load.gemm, load.weight
+    height = tiles.experts_height(gemm.tokens, gemm.experts)
+    tallest = next((each for each in SHAPES if each >= height), max(SHAPES))
+    for tokens in (each for each in SHAPES if tallest <= 2 * each <= 2 * tallest):
+        yield from grouped_weight_only_tiles(tokens, weight.kind, gemm.experts)
+    if height >= tiles.MOST_WEIGHT_ONLY_TOKENS and tiles.rounds_inputs(load.tokens, weight, DTYPE, card()):
+        for tokens in (64, 128):
+            yield from grouped_tiles(tokens, gemm.experts)
 
 
 def _triton_candidates(load: _Load) -> list[QuantizedTile]:
@@ -137,19 +153,26 @@ def _triton_candidates(load: _Load) -> list[QuantizedTile]:
 
 
 def compilations(chosen: Iterable[_Load]) -> list[Callable[[], None]]:
-    """Dense GEMMs of one kind share their kernels. Those of experts are few, and compile as they are timed."""
+    """GEMMs of one kind share their kernels. Triton's for experts are few, and compile as they are timed."""
     kinds = {
-        (load.gemm.kind, load.activation, tile): partial(_compile, load._replace(tokens=1), tile)
+        (load.gemm.kind, load.gemm.experts, load.chosen, load.activation, tile): partial(
+            _compile, load._replace(tokens=1), tile
+        )
         for load in sorted(chosen, key=lambda each: -each.weight.rows)
         for tile in candidates(load)
-        if not load.gemm.experts
+        if not (load.gemm.experts and isinstance(tile, QuantizedTile))
     }
     return list(kinds.values())
 
 
 def _compile(load: _Load, tile: AnyQuantizedTile) -> None:
-    with suppress(OutOfResources):
-        _Trial(load, copies=1).run(tile, 0)
+    if isinstance(tile, QuantizedTile):
+        with suppress(OutOfResources):
+            _Trial(load, copies=1).run(tile, 0)
+    else:
+        from fusegraph.kernels.quant import hopper  # needs a CUDA build of torch
+
+        hopper.kernel(tile, load.weight.kind, kind_of(load.gemm.gated, load.gemm.experts, load.chosen)).compile()
 
 
 def _random_weight(like: QuantizedWeight) -> QuantizedWeight:
@@ -186,7 +209,7 @@ class _Trial:
         self._routes = [
             random_routes(load.tokens, gemm.experts, load.chosen) for _ in range(self._copies) if gemm.experts
         ]
-        self._sorted = [sort_pairs(routes, gemm.experts) for routes in self._routes]
+        self._sorted = [sorted_as_in_a_step(routes, gemm.experts, gemm.gated) for routes in self._routes]
 
     def run(self, tile: AnyQuantizedTile, copy: int) -> Tensor:
         load = self._load

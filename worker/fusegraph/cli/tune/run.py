@@ -23,6 +23,7 @@ from fusegraph.errors import InvalidSettings
 from fusegraph.kernels.tuning import MANY_ROWS, Tuning, files
 from fusegraph.kernels.tuning.defaults import defaults_for
 from fusegraph.models.config import ModelConfig
+from fusegraph.models.parts.attention import with_kv_dtype
 from fusegraph.models.registry import read_config
 from fusegraph.runner.device import choose_device, cores
 
@@ -122,7 +123,8 @@ def _parse_rows(typed: str | None) -> list[int]:
 def _config_of(model: str, overrides: Sequence[str]) -> ModelConfig:
     with tempfile.TemporaryDirectory() as scratch:
         settings = settings_for(model, [*overrides, "model.weights=Random"], Path(scratch))
-        return read_config(fetch(settings).target, settings.model.quantization)
+        config = read_config(fetch(settings).target, settings.model.quantization)
+    return with_kv_dtype(config, settings.memory.kv_dtype)
 
 
 def _compile(compilations: list[Callable[[], None]]) -> None:

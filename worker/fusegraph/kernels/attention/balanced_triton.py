@@ -45,22 +45,26 @@ class Plan(NamedTuple):
 def _plan(
     contexts: tl.tensor,
     sequences: tl.tensor,
-    spare: tl.tensor,
+    filling: tl.tensor,
+    places: tl.tensor,
     L: tl.constexpr,
     BLOCK_S: tl.constexpr,
     OVERLAY: tl.constexpr,
 ) -> Plan:
+    """Each sequence gets its share of the `filling` programs, as far as the grid has `places`."""
     index = tl.arange(0, BLOCK_S)
     seen = tl.load(contexts + index, mask=index < sequences, other=0, cache_modifier=".cg")
     if L.window > 0:
         seen = tl.minimum(seen, L.window)
-    fair = (seen * (spare / tl.maximum(tl.sum(seen), 1)) + 0.5).to(tl.int32)
-    programs = tl.maximum(tl.minimum(tl.minimum(fair, seen // LEAST_PART), MOST_PARTS), 1)
-    programs = tl.where(seen > 0 if OVERLAY else index < sequences, programs, 0)
-    return Plan(programs, tl.where(programs > 1, programs, 0))
+    fair = (seen * (filling / tl.maximum(tl.sum(seen), 1)) + 0.5).to(tl.int32)
+    further = tl.maximum(tl.minimum(tl.minimum(fair, seen // LEAST_PART), MOST_PARTS) - 1, 0)
+    first = (seen > 0 if OVERLAY else index < sequences).to(tl.int32)
+    wanted = tl.maximum(tl.sum(further), 1)
+    further = further * tl.minimum(places - tl.sum(first), wanted) // wanted
+    return Plan(first + further, tl.where(further > 0, further + 1, 0))
 
 
-@triton.jit(do_not_specialize=["sequences", "spare", "width", "table_stride"])
+@triton.jit(do_not_specialize=["sequences", "filling", "places", "width", "table_stride"])
 def _balanced(
     queries: tl.tensor,
     pool: tl.tensor,
@@ -74,7 +78,8 @@ def _balanced(
     contexts: tl.tensor,
     all_positions: tl.tensor,
     sequences: tl.tensor,
-    spare: tl.tensor,
+    filling: tl.tensor,
+    places: tl.tensor,
     width: tl.tensor,
     table_stride: tl.tensor,
     L: tl.constexpr,
@@ -88,16 +93,16 @@ def _balanced(
     tiles = tl.cdiv(width * L.group, BLOCK_M)
     kv_head, rest = tl.program_id(0) % L.kv_heads, tl.program_id(0) // L.kv_heads
     pair, place = rest % tiles * BLOCK_M + tl.arange(0, BLOCK_M), rest // tiles
-    plan = _plan(contexts, sequences, spare, L, BLOCK_S, OVERLAY)
+    plan = _plan(contexts, sequences, filling, places, L, BLOCK_S, OVERLAY)
     ends = tl.cumsum(plan.programs, axis=0)
     earlier = ends <= place
     sequence = tl.sum(earlier.to(tl.int32))
     if sequence >= sequences:
         wait(CHAINED)
         return
-    first_place = tl.sum(tl.where(earlier, plan.programs, 0))
+    split = place - tl.sum(tl.where(earlier, plan.programs, 0))
+    part = tl.sum(tl.where(earlier, plan.parts, 0)) + split
     splits = tl.sum(tl.where(tl.arange(0, BLOCK_S) == sequence, plan.programs, 0))
-    split = place - first_place
 
     real = pair < width * L.group
     token = (sequence * width + pair // L.group).to(tl.int64)
@@ -117,28 +122,29 @@ def _balanced(
     if splits == 1:
         store_softmax(softmax, out, None, token * L.heads + head, real, cache_scales, L)
     else:
-        part = (tl.sum(tl.where(earlier, plan.parts, 0)) + split).to(tl.int64)
-        at = (part * width + pair // L.group) * L.heads + head
+        at = (part.to(tl.int64) * width + pair // L.group) * L.heads + head
         store_softmax(softmax, parts, part_scores, at, real, cache_scales, L)
 
 
-@triton.jit(do_not_specialize=["sequences", "spare", "pairs"])
+@triton.jit(do_not_specialize=["sequences", "filling", "places", "pairs"])
 def _join_parts(
     parts: tl.tensor,
     part_scores: tl.tensor,
     out: tl.tensor,
     contexts: tl.tensor,
     sequences: tl.tensor,
-    spare: tl.tensor,
+    filling: tl.tensor,
+    places: tl.tensor,
     pairs: tl.tensor,
     L: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_S: tl.constexpr,
+    OVERLAY: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """The grid's first axis counts only the sequences that were cut. Each has so many `pairs` of a token and a head."""
     release(CHAINED)
-    counts = _plan(contexts, sequences, spare, L, BLOCK_S, True).parts
+    counts = _plan(contexts, sequences, filling, places, L, BLOCK_S, OVERLAY).parts
     earlier = tl.cumsum((counts > 0).to(tl.int32), axis=0) <= tl.program_id(0)
     sequence, first = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, counts, 0))
     count = tl.sum(tl.where(tl.arange(0, BLOCK_S) == sequence, counts, 0))
@@ -174,12 +180,16 @@ def attend_balanced(
     width = tokens // sequences
     tile = decode_tile(query, pool, width)
     per_sequence = kv_heads * triton.cdiv(width * heads // kv_heads, tile.pairs)
-    spare = max(tile.programs * tuning.of_device(query.device).card.processors // per_sequence, 1)
-    most_parts = min(4 * spare // 3 + 1, sequences * MAX_SPLITS)  # a fair share of 1.5 is rounded up to 2
+    # The programs that fill the card, counted as `places` are: for one KV head and one tile.
+    filling = max(tile.programs * tuning.of_device(query.device).card.processors // per_sequence, 1)
+    places = max(
+        sequences + filling // 3, filling + filling // 8
+    )  # few more, since even an idle program takes its time
+    most_parts = min(4 * filling // 3 + 1, sequences * MAX_SPLITS)  # a fair share of 1.5 is rounded up to 2
     parts = out.new_empty(most_parts, width * heads, dim, dtype=torch.float32)
     part_scores = parts.new_empty(parts.shape[:2])
-    shared = {"L": layout, "BLOCK_S": 256 if sequences <= 256 else triton.next_power_of_2(sequences)}
-    _balanced[((sequences + spare) * per_sequence,)](
+    shared = {"L": layout, "BLOCK_S": max(triton.next_power_of_2(sequences), 256), "OVERLAY": overlay}
+    _balanced[(places * per_sequence,)](
         query,
         as_bytes(pool),
         options.cache_scales,
@@ -192,10 +202,10 @@ def attend_balanced(
         view.context,
         view.positions,
         sequences,
-        spare,
+        filling,
+        places,
         width,
         view.page_table.stride(0),
-        OVERLAY=overlay,
         **shared,
         **tile_options(tile),
         **chained(query.device),
@@ -206,7 +216,8 @@ def attend_balanced(
         out,
         view.context,
         sequences,
-        spare,
+        filling,
+        places,
         width * heads,
         BLOCK_PAIRS=MERGED_PAIRS,
         **shared,

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from fusegraph.kernels.gemm.reference import outputs_of
-from fusegraph.kernels.nvrtc.compiler import TYPES, source_of
+from fusegraph.kernels.gemm import pipeline
+from fusegraph.kernels.gemm.operands import GemmKind, Operands, all_of
+from fusegraph.kernels.gemm.pipeline import FILES, SLAB, WARP, WARPGROUP
+from fusegraph.kernels.nvrtc.compiler import source_of
 from fusegraph.kernels.nvrtc.launch import Kernel, address, matrix_map
 from fusegraph.kernels.rope.reference import HeadNorms
 from fusegraph.kernels.tuning import HopperTile
+from fusegraph.kernels.tuning.hopper_tiles import shared_bytes
 
-DEPTH, HEAD_DIM = 64, 128
+HEAD_DIM = 128
+BAND = 16  # tiles whose tokens the cache holds together
 
 
 class Rope(ctypes.Structure):
@@ -34,82 +38,75 @@ def rope_of(
     The kernel gets bare addresses, so with a narrower cache it would write out of bounds.
     """
     query, key, eps = norms or (None, None, 0.0)
-    if not _all_of(dtype, pool, query, key) or not _all_of(torch.int32, positions, slots):
+    if not all_of(dtype, pool, query, key) or not all_of(torch.int32, positions, slots):
         return None
     if rotations.dtype != torch.float32 or pool.shape[3] != HEAD_DIM:
         return None
     return Rope(*map(address, (rotations, positions, slots, pool, query, key)), eps, pool.shape[2])
 
 
-def shared_bytes(tile: HopperTile) -> int:
-    parts = 4 * tile.rows * tile.columns if tile.splits > 1 else 0
-    return tile.stages * (2 * DEPTH * (tile.rows + tile.columns) + 16) + parts + 8
-
-
 @cache
-def kernel(tile: HopperTile, dtype: torch.dtype, *, gated: bool, biased: bool, rotated: bool) -> Kernel:
-    return kernel_with("gemm/sums.cuh", tile, dtype, tile.columns, GATED=gated, BIASED=biased, ROTATED=rotated)
+def kernel(tile: HopperTile, kind: GemmKind, rotated: bool = False) -> Kernel:
+    return kernel_with("gemm/sums.cuh", tile, kind, tile.columns, ROTATED=rotated)
 
 
 def kernel_with(
-    sums: str, tile: HopperTile, dtype: torch.dtype, mma_columns: int, copying_threads: int = 32, **constants: int
+    sums: str, tile: HopperTile, kind: GemmKind, mma_columns: int, borrows: bool = False, **own: int
 ) -> Kernel:
-    """The kernel whose tiles are summed by the file `sums`."""
-    threads = 128 * cdiv(tile.rows, 64) + copying_threads
-    constants |= {name.upper(): value for name, value in tile._asdict().items()}
-    constants |= {"THREADS": threads, "SHARED_BYTES": shared_bytes(tile)}
-    source = source_of(["gemm/rope.cuh", "gemm/pipeline.cuh", sums, "gemm/hopper.cu"], dtype, mma_columns, constants)
-    return Kernel("hopper_product", source, threads, shared_bytes(tile), tile.splits * tile.sharers)
+    """The kernel whose tiles are summed by the file `sums`. It `borrows` a third warpgroup's registers."""
+    warps, copiers = 4 * cdiv(tile.rows, 64), pipeline.copiers_for(kind, tile.rows)
+    room = shared_bytes(tile, kind.experts)
+    threads = WARP * warps + max(copiers, WARPGROUP if borrows else WARP)
+    constants = {
+        **own,
+        **pipeline.constants_of(kind, tile.rows, tile.columns),
+        "COLUMNS": tile.columns,
+        "DEPTH": SLAB,
+        "WEIGHT_BYTES": 2 * SLAB * tile.columns,
+        "STAGES": tile.stages,
+        "SPLITS": tile.splits,
+        "SHARERS": tile.sharers,
+        "BAND": BAND // tile.sharers,
+        "WARPS": warps,
+        "COPIERS": copiers,
+        "THREADS": threads,
+        "SHARED_BYTES": room,
+    }
+    source = source_of([*FILES, "gemm/rope.cuh", sums, "gemm/hopper.cu"], kind.dtype, mma_columns, constants)
+    return Kernel("hopper_product", source, threads, room, tile.splits * tile.sharers)
 
 
-def fits(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: HopperTile) -> bool:
+def fits(operands: Operands, weight: Tensor, tile: HopperTile) -> bool:
     """Whether the kernel can run this GEMM.
 
-    It reads every operand as the 16-bit type of `x`, so with a narrower weight it would read out of bounds. Copies and
-    stores go 16 bytes at a time, and each split needs some inputs.
+    It reads the weight as the type of `x`, so a narrower one would be read out of bounds. Each split needs some inputs.
     """
-    if x.dtype not in TYPES or not _all_of(x.dtype, weight, bias):
-        return False
-    inputs, stride, outputs = x.shape[1], x.stride(0), outputs_of(weight, gated)
-    aligned = not (inputs | stride | outputs) % 8 and not (x.data_ptr() | weight.data_ptr()) % 16
-    return aligned and x.stride(1) == 1 and stride >= inputs > (tile.splits - 1) * DEPTH
+    x = operands.x
+    readable = weight.dtype == x.dtype and weight.is_contiguous() and not weight.data_ptr() % 16
+    return readable and operands.fit() and x.shape[1] > (tile.splits - 1) * SLAB
 
 
-def _all_of(dtype: torch.dtype, *tensors: Tensor | None) -> bool:
-    return all(each is None or each.dtype == dtype for each in tensors)
-
-
-def multiply(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: HopperTile, rope: Rope | None = None
-) -> Tensor:
-    chosen = kernel(tile, x.dtype, gated=gated, biased=bias is not None, rotated=rope is not None)
-    return launch(chosen, tile, x, weight, bias, x.new_empty(len(x), outputs_of(weight, gated)), rope)
+def multiply(operands: Operands, weight: Tensor, tile: HopperTile, rope: Rope | None = None) -> Tensor:
+    return launch(kernel(tile, operands.kind, rope is not None), tile, operands, weight, rope)
 
 
 def launch(
     chosen: Kernel,
     tile: HopperTile,
-    x: Tensor,
+    operands: Operands,
     weight: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
     rope: Rope | None = None,
     scales: ctypes.Structure | None = None,
 ) -> Tensor:
-    """Fill `out`. Both operands are given as 16-bit elements, whatever they hold."""
-    (rows, inputs), outputs = x.shape, out.shape[1]
-    blocks = cdiv(rows, tile.rows * tile.sharers) * cdiv(len(weight), tile.columns) * chosen.cluster
+    """Both `x` and the weight are given as 16-bit elements, whatever they hold."""
+    x = operands.x
     chosen.launch(
         x.device,
-        blocks if tile.splits > 1 else min(blocks, chosen.resident(x.device)),
-        matrix_map(x, tile.rows, DEPTH),
-        matrix_map(weight, tile.columns // 2, DEPTH),
-        out,
-        bias,
-        rows,
-        outputs,
-        inputs,
+        pipeline.blocks_for(operands, chosen, tile.rows * tile.sharers, tile.columns, tile.splits > 1),
+        matrix_map(x, tile.rows, SLAB),
+        matrix_map(weight.flatten(0, -2), tile.columns // 2, SLAB),
+        pipeline.arguments_of(operands),
         rope or Rope(),
         scales,
     )
-    return out
+    return operands.out

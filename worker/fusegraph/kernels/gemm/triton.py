@@ -7,11 +7,13 @@ weights before it waits for `x`. The sizes are arguments, so that one compilatio
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from fusegraph.kernels import tuning
+from fusegraph.kernels.activation.reference import SILU
 from fusegraph.kernels.activation.triton import silu_mul
 from fusegraph.kernels.dtypes import require_type_of
+from fusegraph.kernels.gemm import reference
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.gemm.reference import outputs_of
 from fusegraph.kernels.pdl import chained, release, wait
 from fusegraph.kernels.tuning import Gemm, HopperTile, Tile
@@ -91,6 +93,7 @@ def _few_rows(
     outputs: tl.tensor,
     inputs: tl.tensor,
     rows: tl.tensor,
+    out_stride: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -116,23 +119,30 @@ def _few_rows(
         if GATED:
             up = tl.dot(_weights(own_up, real, first, inputs, BLOCK_K), value, up, input_precision="ieee")
     result = _finish(total, up, bias, output[:, None], outputs, GATED)
-    tl.store(out + row[None, :] * outputs + output[:, None], result, mask=real[:, None] & (row < rows)[None, :])
+    tl.store(out + row[None, :] * out_stride + output[:, None], result, mask=real[:, None] & (row < rows)[None, :])
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: Tile | HopperTile | None) -> Tensor:
-    """Run the GEMM with that tile, or with cuBLAS if there is none. `x` is `[rows, inputs]`."""
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    tile: Tile | HopperTile | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Run the GEMM of `[rows, inputs]` with that tile, or else with cuBLAS. A gated one takes no `out`."""
     require_type_of(x, weight=weight)
     if isinstance(tile, HopperTile):
         from fusegraph.kernels.gemm import hopper  # needs a CUDA build of torch
 
-        if hopper.fits(x, weight, bias, gated, tile):
-            return hopper.multiply(x, weight, bias, gated, tile)
-        tile = None
-    if tile is None:
-        out = functional.linear(x, weight, bias)
-        return silu_mul(out) if gated else out
+        if hopper.fits(operands := Operands.of(x, weight, bias, SILU if gated else None, out), weight, tile):
+            return hopper.multiply(operands, weight, tile)
+        del operands  # its result's memory
+    if not isinstance(tile, Tile):
+        projected = reference.linear(x, weight, bias, out)
+        return silu_mul(projected) if gated else projected
     (rows, inputs), outputs = x.shape, outputs_of(weight, gated)
-    out = x.new_empty(rows, outputs)
+    out = x.new_empty(rows, outputs) if out is None else out
     grid, arguments = (triton.cdiv(outputs, tile.outputs),), (x.contiguous(), weight, bias, out, outputs, inputs)
     options = {"BLOCK_N": tile.outputs, "BLOCK_K": tile.inputs, "GATED": gated, **chained(x.device)}
     options |= {"num_warps": tile.warps, "num_stages": tile.stages}
@@ -140,7 +150,9 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: 
         assert rows == 1
         _one_row[grid](*arguments, **options)
     else:
-        _few_rows[grid](*arguments, rows, BLOCK_M=max(triton.next_power_of_2(rows), SMALLEST_DOT), **options)
+        _few_rows[grid](
+            *arguments, rows, out.stride(0), BLOCK_M=max(triton.next_power_of_2(rows), SMALLEST_DOT), **options
+        )
     return out
 
 
@@ -153,8 +165,8 @@ def tile_for(x: Tensor, weight: Tensor, gated: bool = False, rotated: bool = Fal
     return tuning.of_device(x.device).tile(gemm)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return multiply(x, weight, bias, False, tile_for(x, weight))
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    return multiply(x, weight, bias, False, tile_for(x, weight), out)
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

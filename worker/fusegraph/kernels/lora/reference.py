@@ -3,7 +3,10 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from fusegraph.kernels.activation.reference import silu_mul
 
 NO_ADAPTER = 0  # a token's slot. The adapter in slot `s` is entry `s - 1` of the stacks
 
@@ -16,9 +19,25 @@ class LoraStacks(NamedTuple):
     bounds: tuple[int, ...]  # the first output of each projection, and the end of the last
 
 
-def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, slots: Tensor) -> None:
-    """Add each token's `up(down(x))` to the contiguous `projected`. `slots` is int32, with one for each token."""
-    for slot in set(slots.tolist()) - {NO_ADAPTER}:
-        own = (slots == slot).nonzero()[:, 0]
-        for down, (first, end) in zip(stacks.down[slot - 1], pairwise(stacks.bounds), strict=True):
-            projected[own, first:end] += x[own] @ down.T @ stacks.up[slot - 1, first:end].T
+class SortedTokens(NamedTuple):
+    """The tokens of a forward pass, sorted by their slots. Both tensors are int32."""
+
+    order: Tensor  # [tokens]
+    counts: Tensor  # [1 + slots]
+
+
+def sort_tokens(own_slots: Tensor, slots: int) -> SortedTokens:
+    """`own_slots` has one for each token, up to `slots`."""
+    return SortedTokens(own_slots.argsort(stable=True).int(), torch.bincount(own_slots, minlength=1 + slots).int())
+
+
+def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: SortedTokens, gated: bool) -> Tensor:
+    """The contiguous `projected` plus each token's `up(down(x))`. It may be overwritten.
+
+    If `gated`, the two projections are a gate and its `up`, and the result is their `silu_mul`.
+    """
+    _, *of_slots = tokens.order.split(tokens.counts.tolist())
+    for own, downs, up in zip(of_slots, stacks.down, stacks.up, strict=True):
+        for down, (first, end) in zip(downs, pairwise(stacks.bounds), strict=True) if len(own) else ():
+            projected[own, first:end] += x[own] @ down.T @ up[first:end].T
+    return silu_mul(projected) if gated else projected

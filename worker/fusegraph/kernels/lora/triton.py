@@ -1,149 +1,181 @@
-"""The Triton kernels of LoRA. A tile of tokens reads only the adapters that it has, so unused slots cost nothing.
+"""The Triton kernels of LoRA. The tokens are cut into tiles by adapter, as pairs are by expert.
 
-Both kernels multiply a whole tile by each of those adapters, with zeros for the others' tokens. That is only right for
-finite weights, which loading checks.
+So a program has one adapter, and unused slots cost nothing. It asks for its first weights before it waits for the last
+kernel. Several programs split the inputs of `down`, and `up` adds their sums in a fixed order.
 """
+
+from itertools import pairwise
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusegraph.kernels.activation.reference import SILU
+from fusegraph.kernels.activation.triton import activated
 from fusegraph.kernels.dtypes import require_type_of
-from fusegraph.kernels.lora.reference import LoraStacks
-from fusegraph.kernels.pdl import chained, take_turn
+from fusegraph.kernels.lora.reference import LoraStacks, SortedTokens
+from fusegraph.kernels.moe.pairs_triton import SortedPairs, find_tile, sort_by
+from fusegraph.kernels.pdl import chained, release, wait
 
-MOST_PROJECTIONS = 4  # in one GEMM
-MOST_SPLITS, SPLIT_INPUTS = 8, 512
-PROGRAMS = 256  # for each adapter, that splitting the inputs aims at
-BLOCK_K = BLOCK_N = 64
+FEW_TOKENS, MANY_TOKENS = 128, 2048
+WEIGHT_BYTES = 16 << 10  # the most that a program reads at a time
+SPLIT_INPUTS, FEW_OUTPUTS = 512, 256  # of a program for few tokens
+
+
+@triton.jit
+def _inputs(
+    rows: tl.tensor, real: tl.tensor, first: tl.tensor, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    at = (first + tl.arange(0, BLOCK_K))[None, :]
+    return tl.load(rows[:, None] + at, mask=real[:, None] & (at < INPUTS), other=0.0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _shrink(
     x: tl.tensor,
     down: tl.tensor,
-    slots: tl.tensor,
-    low: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    low: tl.tensor,  # [splits, projections, tokens, BLOCK_R]
     tokens: tl.tensor,
     X_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
+    SHARE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLOTS: tl.constexpr,
     PROJECTIONS: tl.constexpr,
     RANK: tl.constexpr,
-    SHARE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program for a tile of tokens, one matrix of `down` and one `SHARE` of the inputs."""
-    take_turn(CHAINED)
-    matrix, split = tl.program_id(1), tl.program_id(2)
-    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    own = tl.load(slots + token, mask=token < tokens, other=0) == matrix // PROJECTIONS + 1
-    if tl.max(own.to(tl.int32)) > 0:
-        rank = tl.arange(0, BLOCK_R)
-        rows = down + (matrix.to(tl.int64) * RANK + rank)[None, :] * INPUTS
-        total = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
-        for first in range(0, SHARE, BLOCK_K):
-            at = split * SHARE + first + tl.arange(0, BLOCK_K)
-            inputs = tl.load(
-                x + token[:, None] * X_STRIDE + at[None, :], mask=own[:, None] & (at < INPUTS)[None, :], other=0.0
-            )
-            weights = tl.load(rows + at[:, None], mask=(at < INPUTS)[:, None] & (rank < RANK)[None, :], other=0.0)
-            total = tl.dot(inputs, weights, total, input_precision="ieee")
-        place = ((split * tokens + token) * PROJECTIONS + matrix % PROJECTIONS) * BLOCK_R
-        tl.store(low + place[:, None] + rank[None, :], total, mask=own[:, None])
+    """One program for a tile of tokens, one projection and one `SHARE` of the inputs."""
+    release(CHAINED)
+    slot, token, real = find_tile(order, counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
+    if (slot == 0) | (slot > SLOTS):
+        wait(CHAINED)
+        return
+    projection, split, rank = tl.program_id(1), tl.program_id(2), tl.arange(0, BLOCK_R)
+    rows, begin = down + (((slot - 1).to(tl.int64) * PROJECTIONS + projection) * RANK + rank) * INPUTS, split * SHARE
+    weights = _inputs(rows, rank < RANK, begin, INPUTS, BLOCK_K)
+    wait(CHAINED)
+
+    x += token * X_STRIDE
+    total = tl.dot(_inputs(x, real, begin, INPUTS, BLOCK_K), weights.T, input_precision="ieee")
+    for first in range(BLOCK_K, SHARE, BLOCK_K):
+        weights = _inputs(rows, rank < RANK, begin + first, INPUTS, BLOCK_K)
+        total = tl.dot(_inputs(x, real, begin + first, INPUTS, BLOCK_K), weights.T, total, input_precision="ieee")
+    place = (split * PROJECTIONS + projection) * tokens + token
+    tl.store(low + place[:, None] * BLOCK_R + rank[None, :], total, mask=real[:, None])
+
+
+@triton.jit
+def _find_strip(
+    strip: tl.tensor, BOUNDS: tl.constexpr, PROJECTIONS: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each projection's outputs are cut into strips. Return a strip's projection, its outputs, and which are real."""
+    projection, first, end = 0, 0, 0
+    for index in tl.static_range(PROJECTIONS):
+        projection = tl.where(strip >= 0, index, projection)
+        first = tl.where(strip >= 0, BOUNDS[index] + strip * BLOCK_N, first)
+        end = tl.where(strip >= 0, BOUNDS[index + 1], end)
+        strip -= (BOUNDS[index + 1] - BOUNDS[index] + BLOCK_N - 1) // BLOCK_N
+    column = (first + tl.arange(0, BLOCK_N))[None, :]
+    return projection, column, column < end
+
+
+@triton.jit
+def _term(low: tl.tensor, real: tl.tensor, apart: tl.tensor, weights: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    summed = tl.zeros(low.shape, tl.float32)
+    for split in tl.static_range(SPLITS):
+        summed += tl.load(low + split * apart, mask=real, other=0.0)
+    return tl.dot(summed.to(weights.dtype), weights, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
     low: tl.tensor,
     up: tl.tensor,
-    slots: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
     projected: tl.tensor,
+    out: tl.tensor,
     tokens: tl.tensor,
-    SECOND: tl.constexpr,
-    THIRD: tl.constexpr,
-    FOURTH: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    BOUNDS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SLOTS: tl.constexpr,
     PROJECTIONS: tl.constexpr,
     RANK: tl.constexpr,
-    SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_SLOTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program for a tile of tokens and of one projection's outputs. `SECOND` and so on are where those begin."""
-    take_turn(CHAINED)
-    projection = tl.program_id(2)
-    begin = tl.where(projection < 2, tl.where(projection == 0, 0, SECOND), tl.where(projection == 2, THIRD, FOURTH))
-    end = tl.where(projection < 2, tl.where(projection == 0, SECOND, THIRD), tl.where(projection == 2, FOURTH, OUTPUTS))
-    first = begin + tl.program_id(1) * BLOCK_N
-    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    slot = tl.load(slots + token, mask=token < tokens, other=0)
-    every = tl.arange(0, BLOCK_SLOTS) + 1
-    present = tl.max((every[:, None] == slot[None, :]).to(tl.int32), axis=1)
-    count = tl.sum(present)
-    if tl.minimum(count, end - first) > 0:
-        rank, column = tl.arange(0, BLOCK_R), first + tl.arange(0, BLOCK_N)
-        adapted = (slot > 0)[:, None]
-        summed = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
-        for split in tl.static_range(SPLITS):
-            place = ((split * tokens + token) * PROJECTIONS + projection) * BLOCK_R
-            summed += tl.load(low + place[:, None] + rank[None, :], mask=adapted, other=0.0)
-        inputs = summed.to(up.dtype.element_ty)
-        order = tl.cumsum(present, axis=0) * present
-        total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for index in range(count):
-            current = tl.sum(tl.where(order == index + 1, every, 0))
-            rows = up + ((current - 1).to(tl.int64) * OUTPUTS + column)[None, :] * RANK
-            weights = tl.load(rows + rank[:, None], mask=(rank < RANK)[:, None] & (column < end)[None, :], other=0.0)
-            own = tl.where((slot == current)[:, None], inputs, tl.zeros_like(inputs))
-            total = tl.dot(own, weights, total, input_precision="ieee")
-        cells, inside = projected + token[:, None] * OUTPUTS + column[None, :], adapted & (column < end)[None, :]
-        tl.store(cells, tl.load(cells, mask=inside, other=0.0).to(tl.float32) + total, mask=inside)
+    """One program for a tile of tokens and a strip of outputs. With an activation, it also takes that strip's `up`."""
+    release(CHAINED)
+    GATED: tl.constexpr = ACTIVATION is not None
+    OUTPUTS: tl.constexpr = BOUNDS[PROJECTIONS]
+    slot, token, real = find_tile(order, counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
+    if (slot < (0 if GATED else 1)) | (slot > SLOTS):
+        wait(CHAINED)
+        return
+    projection, column, inside = _find_strip(tl.program_id(1), BOUNDS, PROJECTIONS, BLOCK_N)
+    rank = tl.arange(0, BLOCK_R)
+    own = up + ((slot - 1).to(tl.int64) * OUTPUTS + column) * RANK + rank[:, None]
+    stored = inside & (rank < tl.where(slot > 0, RANK, 0))[:, None]
+    weights = tl.load(own, mask=stored, other=0.0)
+    of_up = tl.load(own + OUTPUTS // 2 * RANK, mask=stored, other=0.0) if GATED else weights
+    wait(CHAINED)
+
+    low += (projection * tokens + token)[:, None] * BLOCK_R + rank[None, :]
+    adapted, apart = (real & (tl.full([1], slot, tl.int32) > 0))[:, None], PROJECTIONS * tokens * BLOCK_R
+    cells, inside = projected + token[:, None] * OUTPUTS + column, real[:, None] & inside
+    total = tl.load(cells, mask=inside, other=0.0) + _term(low, adapted, apart, weights, SPLITS)
+    if GATED:
+        plain = tl.load(cells + OUTPUTS // 2, mask=inside, other=0.0)
+        total = activated(total, plain + _term(low + tokens * BLOCK_R, adapted, apart, of_up, SPLITS), ACTIVATION)
+    tl.store(out + token[:, None] * (OUTPUTS // 2 if GATED else OUTPUTS) + column, total, mask=inside)
 
 
-def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, slots: Tensor) -> None:
+def sort_tokens(own_slots: Tensor, slots: int) -> SortedTokens:
+    return SortedTokens(*sort_by(own_slots, 1 + slots))
+
+
+def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: SortedTokens, gated: bool) -> Tensor:
     require_type_of(x, down=stacks.down, up=stacks.up)
-    (tokens, outputs), (count, projections, rank, inputs) = projected.shape, stacks.down.shape
-    block_m, block_r = 16 if tokens <= 16 else 64, max(triton.next_power_of_2(rank), 16)
-    tiles = triton.cdiv(tokens, block_m)
-    splits = MOST_SPLITS if tiles * MOST_SPLITS <= PROGRAMS else 2
-    splits = min(splits, triton.cdiv(inputs, SPLIT_INPUTS))
-    low = x.new_empty(splits, tokens, projections, block_r, dtype=torch.float32)
-    shape = {"PROJECTIONS": projections, "RANK": rank, "BLOCK_M": block_m, "BLOCK_R": block_r, **chained(x.device)}
-    _shrink[tiles, count * projections, splits](
-        x,
-        stacks.down,
-        slots,
-        low,
-        tokens,
-        X_STRIDE=x.stride(0),
-        INPUTS=inputs,
-        SHARE=triton.cdiv(inputs, splits * BLOCK_K) * BLOCK_K,
-        BLOCK_K=BLOCK_K,
-        **shape,
-        num_stages=4 if block_r * x.element_size() <= 128 else 1,
+    slots, projections, rank, inputs = stacks.down.shape
+    few, block_r = len(x) <= FEW_TOKENS, max(triton.next_power_of_2(rank), 16)
+    block_m, longest = 16 if few else 64, max(WEIGHT_BYTES // (block_r * x.element_size()), 16)
+    block_k, block_n = min(SPLIT_INPUTS if few else 128, longest), min(FEW_OUTPUTS if few else 128, longest)
+    most_splits = max(1024 // block_r, 8) if few else 8 if len(x) <= MANY_TOKENS else 2
+    splits, tiles = (
+        min(triton.cdiv(inputs, SPLIT_INPUTS), most_splits),
+        SortedPairs(1 + slots, *tokens).most_tiles(block_m),
     )
-    _, second, third, fourth, _ = stacks.bounds + (outputs,) * (MOST_PROJECTIONS - projections)
-    widest = max(second, third - second, fourth - third, outputs - fourth)
-    _expand[tiles, triton.cdiv(widest, BLOCK_N), projections](
+    shape = {"SLOTS": slots, "PROJECTIONS": projections, "RANK": rank, "BLOCK_M": block_m, "BLOCK_R": block_r}
+    shape |= chained(x.device)
+
+    low = x.new_empty(splits, projections, len(x), block_r, dtype=torch.float32)
+    share = triton.cdiv(inputs, splits * block_k) * block_k
+    _shrink[tiles, projections, splits](
+        x, stacks.down, *tokens, low, len(x), x.stride(0), inputs, share, block_k, **shape
+    )
+
+    out = projected.new_empty(len(x), stacks.bounds[1]) if gated else projected
+    strips = [triton.cdiv(end - first, block_n) for first, end in pairwise(stacks.bounds)]
+    _expand[tiles, strips[0] if gated else sum(strips)](
         low,
         stacks.up,
-        slots,
+        *tokens,
         projected,
-        tokens,
-        SECOND=second,
-        THIRD=third,
-        FOURTH=fourth,
-        OUTPUTS=outputs,
-        SPLITS=splits,
-        BLOCK_N=BLOCK_N,
-        BLOCK_SLOTS=max(triton.next_power_of_2(count), 8),
+        out,
+        len(x),
+        stacks.bounds,
+        SILU if gated else None,
+        splits,
+        block_n,
         **shape,
-        num_stages=4 if block_r * x.element_size() <= 128 else 1,
     )
+    return out

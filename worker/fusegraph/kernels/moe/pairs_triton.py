@@ -24,13 +24,15 @@ EXPERTS_FOR_EACH_PAIR = 8  # from here on, at most one pair in 16 reads weights 
 class SortedPairs(NamedTuple):
     """The pairs of a step, sorted by expert."""
 
+    experts: int
     order: Tensor  # [pairs] in int32. Without counts: each pair's expert
     counts: Tensor | None  # [experts] in int32: the pairs of each. None: they are too few to sort
+    settled: bool = False  # a grouped GEMM has had them. It lets the next kernel start only once they are ready
 
     def most_tiles(self, block_m: int) -> int:
         """A bound on the tiles of `block_m` pairs, for any routing."""
         pairs = len(self.order)
-        return pairs if self.counts is None else min(pairs, (pairs + len(self.counts) * (block_m - 1)) // block_m)
+        return pairs if self.counts is None else min(pairs, (pairs + self.experts * (block_m - 1)) // block_m)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -113,12 +115,18 @@ def _sum_pairs(
 def sort_pairs(routes: Routes, experts: int) -> SortedPairs:
     tokens, pairs = len(routes.experts), routes.experts.numel()
     if tokens == 1 or pairs * EXPERTS_FOR_EACH_PAIR <= experts:
-        return SortedPairs(routes.experts.flatten(), None)
-    order, counts = routes.experts.new_empty(pairs), routes.experts.new_empty(experts)
+        return SortedPairs(experts, routes.experts.flatten(), None)
+    return SortedPairs(experts, *sort_by(routes.experts, experts))
+
+
+def sort_by(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The stable order of contiguous int32 keys below `count`, and how often each occurs."""
+    pairs = keys.numel()
+    order, counts = keys.new_empty(pairs), keys.new_empty(count)
     # Each block waits for the one before it, so long prompts get large ones.
     block, warps = (256, 4) if pairs <= 256 else (1024, 8) if pairs <= 1024 else (4096, 16)
-    _sort_pairs[(experts,)](routes.experts, order, counts, pairs, BLOCK=block, **chained(order.device), num_warps=warps)
-    return SortedPairs(order, counts)
+    _sort_pairs[(count,)](keys, order, counts, pairs, BLOCK=block, **chained(keys.device), num_warps=warps)
+    return order, counts
 
 
 def combine(each: Tensor, routes: Routes, shared: Shared | None) -> Tensor:

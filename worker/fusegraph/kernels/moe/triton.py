@@ -8,11 +8,12 @@ from fusegraph.kernels import tuning
 from fusegraph.kernels.activation.reference import SILU, Activation
 from fusegraph.kernels.activation.triton import activated
 from fusegraph.kernels.dtypes import require_type_of
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.moe.pairs_triton import SortedPairs, combine, find_tile, sort_pairs
 from fusegraph.kernels.moe.reference import Routes, Shared
-from fusegraph.kernels.pdl import chained, take_turn
-from fusegraph.kernels.tuning import ExpertGemm
-from fusegraph.kernels.tuning.experts import usual_expert_tile
+from fusegraph.kernels.pdl import chained, wait_and_release
+from fusegraph.kernels.tuning import ExpertGemm, HopperTile
+from fusegraph.kernels.tuning.experts import triton_expert_tile, usual_expert_tile
 
 
 @triton.jit
@@ -33,7 +34,7 @@ def _grouped_gemm(
     BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    wait_and_release(CHAINED)
     GATED: tl.constexpr = ACTIVATION is not None
     ROWS: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS  # of an expert's matrix
     STRIPS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
@@ -77,7 +78,7 @@ def mix_experts(
     require_type_of(x, gate_up=gate_up, down=down)
     pairs = sort_pairs(routes, len(down))
     inner = multiply(x, gate_up, gate_up_bias, pairs, activation)
-    return combine(multiply(inner, down, down_bias, pairs, None), routes, shared)
+    return combine(multiply(inner, down, down_bias, pairs._replace(settled=True), None), routes, shared)
 
 
 def multiply(
@@ -90,6 +91,12 @@ def multiply(
     gemm = ExpertGemm(experts, outputs, inputs, gated, pairs, tuning.types_of(x.dtype, weights.dtype))
     tile = chosen.expert_tile(gemm) or usual_expert_tile(gemm, chosen.card)
     out = x.new_empty(pairs, outputs)
+    if isinstance(tile, HopperTile):
+        from fusegraph.kernels.gemm import hopper  # needs a CUDA build of torch
+
+        if hopper.fits(operands := Operands(x, biases, activation, out, by_expert), weights, tile):
+            return hopper.multiply(operands, weights, tile)
+        tile = triton_expert_tile(gemm, chosen.card)
     _grouped_gemm[(by_expert.most_tiles(tile.pairs) * triton.cdiv(columns, tile.columns),)](
         x,
         weights,

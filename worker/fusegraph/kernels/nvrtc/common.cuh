@@ -142,8 +142,6 @@ INLINE float reciprocal(float x) {
     return x;
 }
 
-INLINE float gated_silu(float gate, float up) { return gate * up * reciprocal(1 + power_of_2(-1.44269504f * gate)); }
-
 INLINE u32 pack(float low, float high) {
     u32 both;
     asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));

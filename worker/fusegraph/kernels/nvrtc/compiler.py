@@ -29,14 +29,18 @@ def checked(returned: tuple[Any, ...]) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def source_of(files: Sequence[str], dtype: torch.dtype, columns: int, constants: Mapping[str, int]) -> str:
+def source_of(files: Sequence[str], dtype: torch.dtype, columns: int, constants: Mapping[str, float]) -> str:
     """A kernel's whole source. `columns` is the width of its MMA instructions."""
     head = [
         f'#define TYPE "{TYPES[dtype]}"',
-        *(f"constexpr int {key} = {value:d};" for key, value in constants.items()),
+        *(_constant(name, value) for name, value in constants.items()),
     ]
     common, *own = (f'#line 1 "{file}"\n{(FOLDER / file).read_text()}' for file in ("nvrtc/common.cuh", *files))
     return "\n".join([*head, common, _multiply(columns), *own])
+
+
+def _constant(name: str, value: float) -> str:
+    return f"constexpr int {name} = {value:d};" if isinstance(value, int) else f"constexpr float {name} = {value};"
 
 
 def _multiply(columns: int) -> str:

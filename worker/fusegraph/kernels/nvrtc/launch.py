@@ -40,6 +40,10 @@ class Kernel:
         config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
 
+    def compile(self) -> None:
+        """Put it into the cache on disk."""
+        cubin_of(self.source)
+
     def resident(self, device: torch.device) -> int:
         """The blocks that run at once."""
         return _load(self, device)[1]

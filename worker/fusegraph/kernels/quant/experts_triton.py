@@ -4,15 +4,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusegraph.kernels import tuning
 from fusegraph.kernels.activation.reference import Activation
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.moe.pairs_triton import SortedPairs, combine, find_tile, sort_pairs
 from fusegraph.kernels.moe.reference import Routes, Shared
-from fusegraph.kernels.pdl import take_turn
+from fusegraph.kernels.pdl import wait_and_release
 from fusegraph.kernels.quant.common_triton import launch_arguments, store_strip, strip_count, strip_rows, tile_sums
 from fusegraph.kernels.quant.rounding_triton import round_inputs
 from fusegraph.kernels.quant.tables import QuantizedTile
-from fusegraph.kernels.quant.tiles import experts_tile
+from fusegraph.kernels.quant.tiles import tile_for, triton_experts_tile
 from fusegraph.kernels.quant.weight import QuantizedWeight
+from fusegraph.kernels.tuning.tables import AnyQuantizedTile
 
 
 @triton.jit
@@ -32,7 +35,7 @@ def _grouped_quantized_gemm(
     BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    wait_and_release(CHAINED)
     strips = strip_count(outputs, VARIANT, BLOCK_N)
     tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
     expert, pair, real = find_tile(order, counts, tile, EXPERTS, BLOCK_M)
@@ -52,12 +55,18 @@ def multiply(
     bias: Tensor | None,
     by_expert: SortedPairs,
     activation: Activation | None,
-    tile: QuantizedTile | None = None,
+    tile: AnyQuantizedTile | None = None,
 ) -> Tensor:
     """`[pairs, outputs]`, from a row of `x` for each token or for each pair. Unset, the tile is this card's."""
     pairs, outputs = len(by_expert.order), weight.rows if activation is None else weight.rows // 2
-    tile = tile or experts_tile(pairs, x, weight, gated=activation is not None)
+    tile = tile or tile_for(pairs, x, weight, gated=activation is not None)
     out = x.new_empty(pairs, outputs)
+    if not isinstance(tile, QuantizedTile):
+        from fusegraph.kernels.quant import hopper  # needs a CUDA build of torch
+
+        if hopper.fits(operands := Operands(x, bias, activation, out, by_expert), weight, tile):
+            return hopper.multiply(operands, weight, tile)
+        tile = triton_experts_tile(pairs, weight, x.dtype, tuning.of_device(x.device).card)
     x, x_scales = round_inputs(x, tile.inputs) if tile.fp8 else (x, None)
     _grouped_quantized_gemm[(by_expert.most_tiles(tile.tokens) * triton.cdiv(weight.rows, tile.rows),)](
         x,
@@ -66,7 +75,7 @@ def multiply(
         by_expert.order,
         by_expert.counts,
         outputs,
-        EXPERTS=len(weight.codes),
+        EXPERTS=by_expert.experts,
         PAIRS_PER_ROW=pairs // len(x),
         **launch_arguments(weight, bias, activation, tile),
     )
@@ -85,4 +94,4 @@ def mix_quantized_experts(
 ) -> Tensor:
     by_expert = sort_pairs(routes, len(down.codes))
     inner = multiply(x, gate_up, gate_up_bias, by_expert, activation)
-    return combine(multiply(inner, down, down_bias, by_expert, None), routes, shared)
+    return combine(multiply(inner, down, down_bias, by_expert._replace(settled=True), None), routes, shared)

@@ -10,7 +10,7 @@ from triton import cdiv
 from fusegraph.kernels.quant.tables import QuantizedGemm, WeightOnlyTile
 from fusegraph.kernels.quant.weight import Encoding, WeightKind
 from fusegraph.kernels.tuning import Gemm, HopperTile
-from fusegraph.kernels.tuning.hopper_tiles import HALF_ROOM, WHOLE_ROOM, hopper_tiles
+from fusegraph.kernels.tuning.hopper_tiles import HALF_ROOM, WHOLE_ROOM, grouped_tiles, hopper_tiles, table_bytes
 
 FP8_GROUP = 128  # the inputs of a stage, if both operands are FP8
 # For each number of tokens: the rows whose sums fit the registers, and the most inputs of a stage.
@@ -29,14 +29,14 @@ OVERHEAD_INPUTS = 512  # that a block could sum in the time that it takes to sta
 BLOCK_BYTES = 1024  # of shared memory, that the driver takes for each block
 
 
-def shared_bytes(tile: WeightOnlyTile, kind: WeightKind) -> int:
+def shared_bytes(tile: WeightOnlyTile, kind: WeightKind, experts: int) -> int:
     """As `hopper.cu` lays them out."""
     of_half = cdiv(tile.inputs, kind.group) * tile.rows // 2
     scales = cdiv(of_half * (2 if kind.encoding is Encoding.INT4 else 1), 128) + kind.zeros * cdiv(of_half, 128)
     operands = tile.inputs * (2 * tile.tokens + tile.rows * kind.encoding.bits // 8)
     stage = operands + (128 if kind.encoding is Encoding.FP8 else 256 * scales) + 16
     parts = tile.splits * cdiv(tile.tokens // 8, tile.splits) * 32 * tile.rows if tile.splits > 1 else 0
-    return int(tile.stages * stage + parts + 8)
+    return int(tile.stages * stage + parts + 8 + table_bytes(experts))
 
 
 @cache
@@ -82,20 +82,51 @@ def weight_only_tiles(gemm: QuantizedGemm, kind: WeightKind, processors: int) ->
         if 2 * blocks < processors and steps >= 4 * tile.splits and tile.splits < max(SPLITS):  # more splits do better
             continue
         together, own_steps = cdiv(blocks, processors) if one_wave else 1, cdiv(steps, tile.splits)
-        fixed = shared_bytes(tile, kind)
-        stages = (room // together - BLOCK_BYTES - fixed) // (shared_bytes(tile._replace(stages=1), kind) - fixed)
+        stages = _stages_in(room // together, tile, kind, 0)
         if stages >= min(3, own_steps + 1):
-            yield tile._replace(stages=min(stages, MOST_STAGES, max(own_steps, 2)))
+            yield tile._replace(stages=min(stages, max(own_steps, 2)))
+
+
+def usual_grouped_tile(
+    gemm: QuantizedGemm, kind: WeightKind, height: int, rounds: bool, processors: int
+) -> WeightOnlyTile | HopperTile:
+    """For experts that seldom have more than `height` pairs."""
+    if rounds:
+        return next(grouped_tiles(128, gemm.experts))
+    tokens = next(each for each in SHAPES if each >= min(height, _most_tokens(kind, 128)))
+    few = min(gemm.tokens, gemm.experts) * gemm.rows < 2 * 128 * processors
+    rows = 64 if few and tokens <= 64 else 128
+    return next(each for each in grouped_weight_only_tiles(tokens, kind, gemm.experts) if each.rows == rows)
+
+
+def grouped_weight_only_tiles(tokens: int, kind: WeightKind, experts: int) -> Iterator[WeightOnlyTile]:
+    """Those of that height, first with the most blocks on a multiprocessor."""
+    for tile in _of_height(tokens, kind):
+        for together in range(_most_together(tile), 0, -1):
+            if (stages := _stages_in(WHOLE_ROOM // together, tile, kind, experts)) >= 3:
+                yield tile._replace(stages=stages)
+
+
+def _stages_in(room: int, tile: WeightOnlyTile, kind: WeightKind, experts: int) -> int:
+    fixed, with_one = (shared_bytes(tile._replace(stages=stages), kind, experts) for stages in (0, 1))
+    return min((room - BLOCK_BYTES - fixed) // (with_one - fixed), MOST_STAGES)
 
 
 def _shapes(gemm: QuantizedGemm, kind: WeightKind) -> Iterator[WeightOnlyTile]:
     """Tiles with no stages yet: those that hold all tokens and, if they are many, those that hold half."""
     tallest = next((each for each in SHAPES if each >= gemm.tokens), max(SHAPES))
     for tokens in (tallest // 2, tallest) if tallest >= 128 else (tallest,):
-        widths, inputs = SHAPES[tokens]
-        for rows, splits in itertools.product(widths, SPLITS):
-            if not kind.has_fp8_blocks or rows * tokens <= MOST_DOUBLED_SUMS:
-                yield WeightOnlyTile(tokens, rows, min(inputs, 8 * STAGE_ROW_BYTES // kind.encoding.bits), 0, splits)
+        yield from (tile._replace(splits=splits) for tile in _of_height(tokens, kind) for splits in SPLITS)
+
+
+def _of_height(tokens: int, kind: WeightKind) -> list[WeightOnlyTile]:
+    widths, inputs = SHAPES[tokens]
+    depth = min(inputs, 8 * STAGE_ROW_BYTES // kind.encoding.bits)
+    return [WeightOnlyTile(tokens, rows, depth, 0, 1) for rows in widths if tokens <= _most_tokens(kind, rows)]
+
+
+def _most_tokens(kind: WeightKind, rows: int) -> int:
+    return max(each for each in SHAPES if not kind.has_fp8_blocks or rows * each <= MOST_DOUBLED_SUMS)
 
 
 def _blocks(gemm: QuantizedGemm, tile: WeightOnlyTile) -> int:

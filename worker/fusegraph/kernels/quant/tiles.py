@@ -27,16 +27,11 @@ LEAST_STEPS, MOST_SPLITS = 4, 8  # of a program that splits the inputs with othe
 MOST_PARTIAL_SUMS = 1 << 16  # that the last of those programs adds up alone
 
 
-def dense_tile(x: Tensor, weight: QuantizedWeight, gated: bool) -> AnyQuantizedTile:
-    """The tile that was measured on this card, or else the usual one."""
-    chosen, gemm = tuning.of_device(x.device), gemm_of(len(x), weight, x.dtype, gated)
-    return chosen.quantized_tile(gemm) or usual_dense_tile(gemm, weight, x.dtype, chosen.card)
-
-
-def experts_tile(pairs: int, x: Tensor, weight: QuantizedWeight, gated: bool) -> QuantizedTile:
-    chosen = tuning.of_device(x.device)
-    measured = chosen.quantized_tile(gemm_of(pairs, weight, x.dtype, gated))
-    return measured if isinstance(measured, QuantizedTile) else usual_experts_tile(pairs, weight, x.dtype, chosen.card)
+def tile_for(tokens: int, x: Tensor, weight: QuantizedWeight, gated: bool) -> AnyQuantizedTile:
+    """The tile that was measured on this card, or else the usual one. With experts, the tokens are pairs."""
+    chosen, gemm = tuning.of_device(x.device), gemm_of(tokens, weight, x.dtype, gated)
+    usual = usual_experts_tile if gemm.experts else usual_dense_tile
+    return chosen.quantized_tile(gemm) or usual(gemm, weight, x.dtype, chosen.card)
 
 
 def gemm_of(tokens: int, weight: QuantizedWeight, dtype: torch.dtype, gated: bool) -> QuantizedGemm:
@@ -78,7 +73,17 @@ def fitted(tile: QuantizedTile, weight: QuantizedWeight) -> QuantizedTile:
     return tile._replace(inputs=min(tile.inputs, weight.group)) if weight.encoding is Encoding.FP8 else tile
 
 
-def usual_experts_tile(pairs: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile:
+def usual_experts_tile(
+    gemm: QuantizedGemm, weight: QuantizedWeight, dtype: torch.dtype, card: Card
+) -> AnyQuantizedTile:
+    if card.is_hopper and dtype.itemsize == 2:
+        height = experts_height(gemm.tokens, gemm.experts)
+        rounds = rounds_inputs(height, weight, dtype, card)
+        return hopper_tiles.usual_grouped_tile(gemm, weight.kind, height, rounds, card.processors)
+    return triton_experts_tile(gemm.tokens, weight, dtype, card)
+
+
+def triton_experts_tile(pairs: int, weight: QuantizedWeight, dtype: torch.dtype, card: Card) -> QuantizedTile:
     return _usual_tile(experts_height(pairs, len(weight.codes)), weight, dtype, card)
 
 

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fusegraph.kernels import tuning
-from fusegraph.kernels.activation.reference import SILU, Activation
+from fusegraph.kernels.activation.reference import Activation
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.pdl import release, wait
 from fusegraph.kernels.quant.common_triton import (
     launch_arguments,
@@ -23,7 +24,7 @@ from fusegraph.kernels.quant.common_triton import (
 )
 from fusegraph.kernels.quant.rounding_triton import round_inputs
 from fusegraph.kernels.quant.tables import QuantizedTile
-from fusegraph.kernels.quant.tiles import dense_tile, triton_dense_tile
+from fusegraph.kernels.quant.tiles import tile_for, triton_dense_tile
 from fusegraph.kernels.quant.weight import QuantizedWeight
 
 LINE_BYTES = tl.constexpr(128)
@@ -127,12 +128,12 @@ def quantized_linear(
     out: Tensor | None,
     arrivals: Tensor,
 ) -> Tensor:
-    x, gated = x.contiguous(), activation is not None
-    tile = dense_tile(x, weight, gated)
+    x = x.contiguous()
+    tile = tile_for(len(x), x, weight, gated=activation is not None)
     if not isinstance(tile, QuantizedTile):
         from fusegraph.kernels.quant import hopper  # needs a CUDA build of torch
 
-        if out is None and activation in (None, SILU) and hopper.fits(x, weight, bias, gated, tile):
-            return hopper.multiply(x, weight, bias, gated, tile)
-        tile = triton_dense_tile(len(x), weight, x.dtype, tuning.of_device(x.device).card)
+        if hopper.fits(operands := Operands.of(x, weight.codes, bias, activation, out), weight, tile):
+            return hopper.multiply(operands, weight, tile)
+        out, tile = operands.out, triton_dense_tile(len(x), weight, x.dtype, tuning.of_device(x.device).card)
     return multiply(x, weight, bias, activation, out, arrivals, tile)

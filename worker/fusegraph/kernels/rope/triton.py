@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusegraph.kernels.dtypes import require_type_of
+from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.gemm.triton import linear, tile_for
 from fusegraph.kernels.pdl import chained, take_turn
 from fusegraph.kernels.rope.reference import HeadNorms
@@ -111,8 +112,8 @@ def project_and_store(
         from fusegraph.kernels.gemm import hopper  # needs a CUDA build of torch
 
         rope = hopper.rope_of(x.dtype, rotations, positions, pool, slots, norms)
-        if rope is not None and hopper.fits(x, weight, bias, False, tile):
-            return hopper.multiply(x, weight, bias, False, tile, rope).view(len(x), -1, pool.shape[3])
+        if rope is not None and hopper.fits(operands := Operands.of(x, weight, bias, None), weight, tile):
+            return hopper.multiply(operands, weight, tile, rope).view(len(x), -1, pool.shape[3])
     qkv = linear(x, weight, bias).view(len(x), -1, pool.shape[3])
     rope_and_store(qkv, rotations, positions, pool, slots, norms)
     return qkv

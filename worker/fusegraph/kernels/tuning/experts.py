@@ -1,7 +1,8 @@
 """The tile of a grouped GEMM that was not measured."""
 
 from fusegraph.kernels.tuning.cards import Card
-from fusegraph.kernels.tuning.tables import SIXTEEN_BIT, ExpertGemm, ExpertTile
+from fusegraph.kernels.tuning.hopper_tiles import grouped_tiles
+from fusegraph.kernels.tuning.tables import SIXTEEN_BIT, ExpertGemm, ExpertTile, HopperTile
 
 # By their height. These were the fastest, or nearly, for the experts of Qwen3 and Qwen3.5 on an H100.
 HOPPER_TILES = {
@@ -24,7 +25,14 @@ def tile_height(pairs: int, experts: int) -> int:
     return next((height for height in SMALL_TILES if height >= pairs / experts), max(SMALL_TILES))
 
 
-def usual_expert_tile(gemm: ExpertGemm, card: Card) -> ExpertTile:
+def usual_expert_tile(gemm: ExpertGemm, card: Card) -> ExpertTile | HopperTile:
+    """Triton reads the weights as fast as CUDA C++, but multiplies more slowly."""
+    if card.is_hopper and gemm.types == SIXTEEN_BIT and (height := tile_height(gemm.pairs, gemm.experts)) >= 32:
+        return next(grouped_tiles(min(2 * height, 128), gemm.experts))
+    return triton_expert_tile(gemm, card)
+
+
+def triton_expert_tile(gemm: ExpertGemm, card: Card) -> ExpertTile:
     height = tile_height(gemm.pairs, gemm.experts)
     if gemm.types != SIXTEEN_BIT:  # float32 has twice the bytes, and multiplies in registers
         tile = SMALL_TILES[min(height, 64)]

@@ -53,7 +53,7 @@ class _Content(BaseModel):
     dependent_launch: bool | None = Field(None, alias="dependentLaunch")
     products: list[_GemmEntry] = []
     attention: list[_AttentionEntry] = []
-    experts: list[_Entry[ExpertGemm, ExpertTile]] = []
+    experts: list[_Entry[ExpertGemm, ExpertTile | HopperTile]] = []
     delta_prefill: list[_Entry[DeltaHeads, ChunkTile]] = Field([], alias="deltaPrefill")
     delta_round: list[_Entry[DeltaHeads, RoundTile]] = Field([], alias="deltaRound")
     quantized: list[_Entry[QuantizedGemm, AnyQuantizedTile]] = []

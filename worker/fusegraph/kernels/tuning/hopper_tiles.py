@@ -9,6 +9,7 @@ from fusegraph.kernels.tuning.tables import Gemm, HopperTile
 WHOLE_ROOM, HALF_ROOM = 226 << 10, 110 << 10  # bytes of shared memory
 LEAST_FILL = 0.9  # of what a tile had on the card where it was measured
 BANDWIDTH_ROWS = 128  # up to here reading the weights is all the cost, and half of the card can do that
+GROUPED_COLUMNS = {32: (128, 64), 64: (256, 128), 128: (256, 192, 128)}  # by the tile's height
 
 
 def hopper_tiles(gemm: Gemm, processors: int) -> Iterator[HopperTile]:
@@ -33,6 +34,25 @@ def hopper_tiles(gemm: Gemm, processors: int) -> Iterator[HopperTile]:
             stages = (room - _partial_sum_bytes(tile)) // _stage_bytes(tile)
             if stages >= 3:
                 yield tile._replace(stages=min(stages, 16))
+
+
+def grouped_tiles(height: int, experts: int) -> Iterator[HopperTile]:
+    """Those for experts, whose pairs are cut into tiles of that height. The widest and deepest comes first."""
+    for columns, room in itertools.product(GROUPED_COLUMNS[height], (WHOLE_ROOM, HALF_ROOM)):
+        tile = HopperTile(height, columns, 0)
+        stages = (room - table_bytes(experts)) // _stage_bytes(tile)
+        if stages >= 3 and (room == WHOLE_ROOM or height < 128):
+            yield tile._replace(stages=min(stages, 16))
+
+
+def shared_bytes(tile: HopperTile, experts: int) -> int:
+    """As `hopper.cu` lays them out."""
+    return tile.stages * (_stage_bytes(tile) + 16) + _partial_sum_bytes(tile) + 8 + table_bytes(experts)
+
+
+def table_bytes(experts: int) -> int:
+    """Of shared memory, in which `tiles.cuh` finds each expert's tiles."""
+    return 8 * (experts + 1) if experts else 0
 
 
 def carried_over(gemm: Gemm, tile: HopperTile, measured_with: int, processors: int) -> HopperTile | None:

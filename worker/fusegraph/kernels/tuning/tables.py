@@ -33,7 +33,7 @@ class HopperTile(NamedTuple):
     sharers: int = 1  # blocks that take different rows, and get the weights from one read
 
 
-# For a quantized weight, a `HopperTile` rounds the activations to FP8. Experts have only the first kind.
+# For a quantized weight, a `HopperTile` rounds the activations to FP8.
 AnyQuantizedTile = QuantizedTile | WeightOnlyTile | HopperTile
 
 
@@ -69,7 +69,7 @@ class Attending(NamedTuple):
 
 
 class ExpertTile(NamedTuple):
-    """The tile of a grouped GEMM of experts."""
+    """The tile of a grouped GEMM of experts in Triton."""
 
     pairs: int  # of a token and an expert
     columns: int  # rows of the weights, so twice the outputs if it is gated
@@ -130,7 +130,7 @@ class Tuning:
     tiles: dict[Gemm, Tile | HopperTile | None]  # None: cuBLAS was faster
     attention: dict[Attending, AttentionTile] = field(default_factory=dict)
     hopper_attention: frozenset[Attending] = frozenset()  # the loads at which `attention/hopper.cu` beat their tile
-    experts: dict[ExpertGemm, ExpertTile] = field(default_factory=dict)
+    experts: dict[ExpertGemm, ExpertTile | HopperTile] = field(default_factory=dict)
     delta_prefill: dict[DeltaHeads, ChunkTile] = field(default_factory=dict)
     delta_round: dict[DeltaHeads, RoundTile] = field(default_factory=dict)
     quantized: dict[QuantizedGemm, AnyQuantizedTile] = field(default_factory=dict)
@@ -147,7 +147,7 @@ class Tuning:
 
         return self.tiles[min(kin, key=distance)] if kin else None
 
-    def expert_tile(self, gemm: ExpertGemm) -> ExpertTile | None:
+    def expert_tile(self, gemm: ExpertGemm) -> ExpertTile | HopperTile | None:
         """The tile that was measured for these very matrices, at the nearest number of pairs within a factor of 2."""
         kin = {each.pairs: tile for each, tile in self.experts.items() if each._replace(pairs=gemm.pairs) == gemm}
         near = [pairs for pairs in kin if pairs <= 2 * gemm.pairs <= 4 * pairs]

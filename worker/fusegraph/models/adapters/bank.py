@@ -31,7 +31,7 @@ class AdapterBank:
     """The adapter slots of all of a model's projections. Without a `shape` there are none."""
 
     def __init__(self, shape: AdapterShape | None, parameters: Parameters, ops: Ops) -> None:
-        self.shape, self.tokens = shape, TokenAdapters()
+        self.shape, self.tokens = shape, TokenAdapters(ops, shape.slots if shape else 0)
         self.places: dict[str, SlotPart] = {}  # by the module's name
         self._tensors: list[Tensor] = []  # each is [slots, ...]
         self._dtype, self._device, self._ops = parameters.dtype, parameters.device, ops

@@ -38,10 +38,8 @@ class UnquantizedLinear:
             case RopeStore(rotations, positions, pool, slots, norms):
                 return self.ops.project_and_store(x, self.weight, self.bias, rotations, positions, pool, slots, norms)
             case WriteTo(out):
-                columns = out.shape[1]
-                if self.bias is None:
-                    return torch.mm(x, self.weight[:columns].t(), out=out)
-                return torch.addmm(self.bias[:columns], x, self.weight[:columns].t(), out=out)
+                kept = slice(out.shape[1])
+                return self.ops.linear(x, self.weight[kept], None if self.bias is None else self.bias[kept], out)
 
 
 @dataclass(frozen=True, slots=True)
