@@ -24,6 +24,15 @@ def decode(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def encode(values: tl.tensor) -> tl.tensor:
     """The codes that are nearest to float32 values, as `fp8.to_fp8` chooses them."""
+    if cuda_capability_geq(9, 0):  # before that, Triton would round twice
+        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        codes = _encode_by_hand(values)
+    return codes
+
+
+@triton.jit
+def _encode_by_hand(values: tl.tensor) -> tl.tensor:
     size = tl.minimum(tl.abs(values), LARGEST)
     bits = size.to(tl.int32, bitcast=True)
     normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)  # ties go to even; the biases differ by 120

@@ -3,8 +3,8 @@
 Every program of a chained kernel calls `wait` before it writes anything, or reads anything but weights, and before it
 returns. A kernel then cannot end before its predecessor has, so waiting for one is waiting for all before it.
 
-Attention in a round also reads its `AttentionMetadata` early, and LoRA its tokens' order. Those are older than the
-pass's embedding, whose kernel is not chained. The experts' second GEMM reads early what their first has waited for.
+Some also read early what is older than the pass's embedding, whose kernel is not chained: a round's `AttentionMetadata`
+and recurrent state, and LoRA's sorted tokens. The experts' second GEMM reads early what their first has waited for.
 """
 
 import torch
@@ -40,6 +40,13 @@ def wait_and_release(CHAINED: tl.constexpr) -> None:
     """For a kernel whose successor reads early what this one waits for."""
     wait(CHAINED)
     release(CHAINED)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Have L2 fetch the lines at these addresses. That reads nothing, so it may come before `wait`."""
+    addresses = pointers.to(tl.int64, bitcast=True)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
 
 
 def chained(device: torch.device) -> dict[str, bool]:

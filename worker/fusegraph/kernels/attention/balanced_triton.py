@@ -14,17 +14,11 @@ from torch import Tensor
 
 from fusegraph.kernels import tuning
 from fusegraph.kernels.attention.common_triton import (
-    NEVER,
-    first_page_seen,
-    load_query,
-    own_split,
-    scan,
-    score_scale,
-    start_softmax,
     store_softmax,
 )
 from fusegraph.kernels.attention.layout import Layout
 from fusegraph.kernels.attention.merge_triton import FEW_SPLITS, MAX_SPLITS, MERGED_PAIRS
+from fusegraph.kernels.attention.parts_triton import RoundView, attend_to_part, find_part
 from fusegraph.kernels.attention.reference import AttentionMetadata, AttentionOptions
 from fusegraph.kernels.attention.tiles import decode_tile, tile_options
 from fusegraph.kernels.fp8 import as_bytes
@@ -73,10 +67,7 @@ def _balanced(
     out: tl.tensor,
     parts: tl.tensor,
     part_scores: tl.tensor,
-    page_table: tl.tensor,
-    rows: tl.tensor,
-    contexts: tl.tensor,
-    all_positions: tl.tensor,
+    view: RoundView,
     sequences: tl.tensor,
     filling: tl.tensor,
     places: tl.tensor,
@@ -93,7 +84,7 @@ def _balanced(
     tiles = tl.cdiv(width * L.group, BLOCK_M)
     kv_head, rest = tl.program_id(0) % L.kv_heads, tl.program_id(0) // L.kv_heads
     pair, place = rest % tiles * BLOCK_M + tl.arange(0, BLOCK_M), rest // tiles
-    plan = _plan(contexts, sequences, filling, places, L, BLOCK_S, OVERLAY)
+    plan = _plan(view.contexts, sequences, filling, places, L, BLOCK_S, OVERLAY)
     ends = tl.cumsum(plan.programs, axis=0)
     earlier = ends <= place
     sequence = tl.sum(earlier.to(tl.int32))
@@ -103,27 +94,16 @@ def _balanced(
     split = place - tl.sum(tl.where(earlier, plan.programs, 0))
     part = tl.sum(tl.where(earlier, plan.parts, 0)) + split
     splits = tl.sum(tl.where(tl.arange(0, BLOCK_S) == sequence, plan.programs, 0))
-
-    real = pair < width * L.group
-    token = (sequence * width + pair // L.group).to(tl.int64)
-    head = kv_head * L.group + pair % L.group
-    context = tl.load(contexts + sequence, cache_modifier=".cg")
-    pages = page_table + tl.load(rows + sequence, cache_modifier=".cg").to(tl.int64) * table_stride
-    positions = tl.load(all_positions + token, mask=real, other=0, cache_modifier=".cg")
-    first = first_page_seen(tl.min(tl.where(real, positions, NEVER)), L)
-    begin, end = own_split(first, context, split, splits, BLOCK_N)
+    own = find_part(view, table_stride, width, sequence, kv_head, pair, split, splits, L, BLOCK_N)
 
     wait(CHAINED and not OVERLAY)
-    query = load_query(queries, pool, token, head, real, L)
-    keys, scale = pool + kv_head * L.dim, score_scale(cache_scales, L)
-    softmax = start_softmax(sinks, head, split == 0, L)
-    softmax = scan(softmax, query, positions, keys, pages, begin, end, scale, L, BLOCK_N, MASKED=True)
+    softmax = attend_to_part(own, queries, pool + kv_head * L.dim, cache_scales, sinks, split == 0, L, BLOCK_N)
     wait(CHAINED and OVERLAY)
     if splits == 1:
-        store_softmax(softmax, out, None, token * L.heads + head, real, cache_scales, L)
+        store_softmax(softmax, out, None, own.token * L.heads + own.head, own.real, cache_scales, L)
     else:
-        at = (part.to(tl.int64) * width + pair // L.group) * L.heads + head
-        store_softmax(softmax, parts, part_scores, at, real, cache_scales, L)
+        at = (part.to(tl.int64) * width + pair // L.group) * L.heads + own.head
+        store_softmax(softmax, parts, part_scores, at, own.real, cache_scales, L)
 
 
 @triton.jit(do_not_specialize=["sequences", "filling", "places", "pairs"])
@@ -197,10 +177,7 @@ def attend_balanced(
         out,
         parts,
         part_scores,
-        view.page_table,
-        view.rows,
-        view.context,
-        view.positions,
+        RoundView(view.page_table, view.rows, view.context, view.positions),
         sequences,
         filling,
         places,

@@ -16,8 +16,6 @@ from fusegraph.kernels.attention.common_triton import (
     NEVER,
     first_page_seen,
     load_query,
-    own_split,
-    scan,
     scan_masking_edges,
     score_scale,
     start_softmax,
@@ -25,10 +23,11 @@ from fusegraph.kernels.attention.common_triton import (
 )
 from fusegraph.kernels.attention.layout import Layout
 from fusegraph.kernels.attention.merge_triton import empty_parts, merge
+from fusegraph.kernels.attention.parts_triton import RoundView, attend_to_part, find_part, prefetch_first_block
 from fusegraph.kernels.attention.reference import PLAIN, AttentionMetadata, AttentionOptions
 from fusegraph.kernels.attention.tiles import PREFILL_TILE, count_splits, decode_tile, load_of, tile_for, tile_options
 from fusegraph.kernels.fp8 import as_bytes, require_cache_type
-from fusegraph.kernels.pdl import chained, take_turn
+from fusegraph.kernels.pdl import chained, release, wait
 
 FEW_SEQUENCES = 8  # that are all split alike
 
@@ -91,10 +90,7 @@ def _split(
     sinks: tl.tensor,
     parts: tl.tensor,
     part_scores: tl.tensor,
-    page_table: tl.tensor,
-    rows: tl.tensor,
-    contexts: tl.tensor,
-    all_positions: tl.tensor,
+    view: RoundView,
     width: tl.tensor,
     table_stride: tl.tensor,
     L: tl.constexpr,
@@ -102,26 +98,18 @@ def _split(
     BLOCK_N: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
-    kv_head = tl.program_id(0) % L.kv_heads
-    sequence = tl.program_id(0) // L.kv_heads
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    pair = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)
-    real = pair < width * L.group
-    token = (sequence * width + pair // L.group).to(tl.int64)
-    head = kv_head * L.group + pair % L.group
-    context = tl.load(contexts + sequence)
-    pages = page_table + tl.load(rows + sequence).to(tl.int64) * table_stride
+    release(CHAINED)
+    kv_head, sequence = tl.program_id(0) % L.kv_heads, tl.program_id(0) // L.kv_heads
+    pair, split, splits = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(1), tl.num_programs(1)
+    part = find_part(view, table_stride, width, sequence, kv_head, pair, split, splits, L, BLOCK_N)
+    keys = pool + kv_head * L.dim
+    if CHAINED:
+        prefetch_first_block(part, keys, L, BLOCK_N)
+    wait(CHAINED)
 
-    query = load_query(queries, pool, token, head, real, L)
-    positions = tl.load(all_positions + token, mask=real, other=0)
-    first = first_page_seen(tl.min(tl.where(real, positions, NEVER)), L)
-    begin, end = own_split(first, context, split, splits, BLOCK_N)
-
-    keys, scale = pool + kv_head * L.dim, score_scale(cache_scales, L)
-    softmax = start_softmax(sinks, head, split == 0, L)
-    softmax = scan(softmax, query, positions, keys, pages, begin, end, scale, L, BLOCK_N, MASKED=True)
-    store_softmax(softmax, parts, part_scores, (token * L.heads + head) * splits + split, real, cache_scales, L)
+    softmax = attend_to_part(part, queries, keys, cache_scales, sinks, split == 0, L, BLOCK_N)
+    at = (part.token * L.heads + part.head) * splits + split
+    store_softmax(softmax, parts, part_scores, at, part.real, cache_scales, L)
 
 
 def attend(query: Tensor, pool: Tensor, view: AttentionMetadata, options: AttentionOptions = PLAIN) -> Tensor:
@@ -192,10 +180,7 @@ def _attend_split(query: Tensor, pool: Tensor, view: AttentionMetadata, options:
         options.sinks,
         parts,
         part_scores,
-        view.page_table,
-        view.rows,
-        view.context,
-        view.positions,
+        RoundView(view.page_table, view.rows, view.context, view.positions),
         width,
         view.page_table.stride(0),
         layout,

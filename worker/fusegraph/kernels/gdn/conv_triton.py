@@ -18,7 +18,7 @@ from fusegraph.kernels.gdn.common_triton import (
     state_entry,
 )
 from fusegraph.kernels.gdn.spans import Tails
-from fusegraph.kernels.pdl import chained, take_turn
+from fusegraph.kernels.pdl import chained, release, wait
 
 BLOCK_TOKENS, BLOCK_CHANNELS = 16, 128
 
@@ -67,7 +67,8 @@ def _convolve(
     CHAINED: tl.constexpr,
 ) -> None:
     """A tile is at least REACH tokens, so only a sequence's first tile reads the history. It alone writes it, too."""
-    take_turn(CHAINED)
+    release(CHAINED)
+    wait(CHAINED and RAGGED)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     place = tl.arange(0, BLOCK_T)[:, None]
     if RAGGED:
@@ -88,6 +89,7 @@ def _convolve(
         own_history = history + slot * HISTORY_STRIDE + channel
         before = own_history + (kept + REACH) * CHANNELS
 
+        wait(CHAINED and not RAGGED)
         newest = tl.load(own + (offset + place).to(tl.int64) * X_STRIDE, mask=wanted, other=0.0)
         taps = weight + channel * (REACH + 1)
         total = newest.to(tl.float32) * tl.load(taps + REACH, mask=channel < CHANNELS, other=0.0).to(tl.float32)

@@ -20,7 +20,7 @@ from fusegraph.kernels.gdn.common_triton import (
 )
 from fusegraph.kernels.gdn.prefill_triton import delta_chunks
 from fusegraph.kernels.gdn.reference import Gates, GdnState
-from fusegraph.kernels.pdl import chained, take_turn
+from fusegraph.kernels.pdl import chained, release, wait
 from fusegraph.kernels.tuning.delta import USUAL_ROUND_TILE
 
 
@@ -54,7 +54,7 @@ def _delta_round(
     STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    release(CHAINED)
     head, sequence = tl.program_id(0), tl.program_id(1)
     key_dims, value_dims = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
     in_key, in_value = key_dims < KEY_DIM, value_dims < VALUE_DIM
@@ -82,13 +82,14 @@ def _delta_round(
             VALUE_DIM,
             STAGES,
         )
+        a_log, dt_bias = tl.load(a_logs + head), tl.load(dt_biases + head)
+        wait(CHAINED)
         tl.debug_barrier()  # every thread has read the count and the pending updates before any overwrites them
         if round_folds(position, kept, share, WIDTH):
             tl.store(cells, matrix, mask=inside)
             tl.store(folded + state + head, position)
             kept = 0
 
-        a_log, dt_bias = tl.load(a_logs + head), tl.load(dt_biases + head)
         key_channels = head // (HEADS // KEY_HEADS) * KEY_DIM + key_dims
         value_channels = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + value_dims
         for index in tl.range(0, share, num_stages=1):
@@ -109,6 +110,7 @@ def _delta_round(
             tl.store(own_deltas + at * VALUE_DIM + value_dims, delta, mask=in_value)
             tl.store(own_decays + at, decay)
     else:
+        wait(CHAINED)
         for index in tl.range(0, share, num_stages=1):
             tl.store(results + index * (HEADS * VALUE_DIM), tl.zeros([BLOCK_V], tl.float32), mask=in_value)
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusegraph.kernels.pdl import chained, take_turn
+from fusegraph.kernels.pdl import chained, release, wait
 
 
 @triton.jit
@@ -26,11 +26,12 @@ def _rms_norm(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    take_turn(CHAINED)
+    release(CHAINED)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    factors = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
+    factors = tl.load(weight + columns, mask=inside, other=0.0, cache_modifier=".cg").to(tl.float32)
+    wait(CHAINED)
     value = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
     if inner is not None:
         value = _normalized(value, eps, WIDTH) * tl.load(inner + columns, mask=inside, other=0.0).to(tl.float32)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fusegraph.kernels import tuning
 from fusegraph.kernels.activation.reference import Activation
 from fusegraph.kernels.gemm.operands import Operands
-from fusegraph.kernels.pdl import release, wait
+from fusegraph.kernels.pdl import prefetch, release, wait
 from fusegraph.kernels.quant.common_triton import (
     launch_arguments,
     row_codes,
@@ -37,8 +37,7 @@ def _prefetch(codes: tl.tensor, real: tl.tensor, first: tl.tensor, width: tl.ten
     """Have L2 fetch the rows' codes from the element `first` on. `safe` is any address among the weights."""
     LINE: tl.constexpr = 8 * LINE_BYTES // codes.dtype.element_ty.primitive_bitwidth
     element = (first + tl.arange(0, PREFETCHED_LINES) * LINE)[None, :]
-    address = tl.where(real[:, None] & (element < width), codes[:, None] + element, safe).to(tl.int64, bitcast=True)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, False, 1)
+    prefetch(tl.where(real[:, None] & (element < width), codes[:, None] + element, safe))
 
 
 @triton.jit(do_not_specialize=["tokens"])
