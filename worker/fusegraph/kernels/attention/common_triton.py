@@ -146,12 +146,10 @@ def gather(
 
 
 @triton.jit
-def pages_of(
-    pages: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr, CACHE: tl.constexpr = ""
-) -> tl.tensor:
+def _pages(pages: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     """The page of each position in the block that begins at `first`."""
     index = tl.arange(0, BLOCK_N) // PAGE
-    return tl.load(pages + first // PAGE + index, mask=index * PAGE < end - first, other=0, cache_modifier=CACHE)
+    return tl.load(pages + first // PAGE + index, mask=index * PAGE < end - first, other=0)
 
 
 @triton.jit
@@ -189,7 +187,7 @@ def scan(
     in_page = keys + (offsets % PAGE)[:, None] * L.slot
     page_keys = in_page + dims
     page_others = in_page + L.dim + more if L.rest > 0 else page_keys + L.kv_heads * L.dim  # the rest, or the values
-    page = pages_of(pages, begin, end, BLOCK_N)
+    page = _pages(pages, begin, end, BLOCK_N)
     for first in range(begin, end, BLOCK_N):
         at = first + offsets
         in_key, in_other = dims < L.dim, more < L.rest if L.rest > 0 else dims < L.dim
@@ -198,7 +196,7 @@ def scan(
         page_start = page.to(tl.int64)[:, None] * (PAGE * L.slot)
         key = _load_cached(page_keys + page_start, in_key, query.main)
         other = _load_cached(page_others + page_start, in_other, query.main)
-        page = pages_of(pages, first + BLOCK_N, end, BLOCK_N)
+        page = _pages(pages, first + BLOCK_N, end, BLOCK_N)
         score = tl.dot(query.main, tl.trans(key), input_precision="ieee")
         if L.rest > 0:
             score = tl.dot(query.rest, tl.trans(other), score, input_precision="ieee")

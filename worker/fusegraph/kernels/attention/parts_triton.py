@@ -12,7 +12,6 @@ from fusegraph.kernels.attention.common_triton import (
     first_page_seen,
     load_query,
     own_split,
-    pages_of,
     scan,
     score_scale,
     start_softmax,
@@ -69,8 +68,9 @@ def find_part(
 @triton.jit
 def prefetch_first_block(part: ContextPart, keys: tl.tensor, L: tl.constexpr, BLOCK_N: tl.constexpr) -> None:
     LINE: tl.constexpr = LINE_BITS // keys.dtype.element_ty.primitive_bitwidth
-    page = pages_of(part.pages, part.begin, part.end, BLOCK_N, ".cg")
-    keys += (page.to(tl.int64) * PAGE + tl.arange(0, BLOCK_N) % PAGE) * L.slot
+    at = part.begin + tl.arange(0, BLOCK_N)
+    page = tl.load(part.pages + at // PAGE, mask=at < part.end, other=0, cache_modifier=".cg")
+    keys += (page.to(tl.int64) * PAGE + at % PAGE) * L.slot
     for first in tl.static_range(0, L.dim + L.rest, LINE):
         prefetch(keys + first)
         if L.rest == 0:
