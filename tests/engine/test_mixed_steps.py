@@ -141,13 +141,13 @@ def test_waiting_prompts_are_spread_over_rounds_in_steps_that_need_no_padding():
     def sizes(budget, rows):
         return [rows + budget.for_prompts(rows, backlog) for backlog in (1, 512, 1500, 6000, 20_000)]
 
-    assert sizes(TokenBudget(4096), 32) == [256, 256, 512, 1536, 2048]
-    assert sizes(TokenBudget(4096), 256) == [384, 512, 640, 1792, 2048]
-    assert sizes(TokenBudget(4096, speculates=True), 256) == [512, 512, 768, 2048, 2048]
-    assert sizes(TokenBudget(4096, sparsity=4), 32) == [1024, 1024, 1024, 1536, 2048]
+    assert sizes(TokenBudget(4096), 32) == [256, 384, 896, 2048, 2048]
+    assert sizes(TokenBudget(4096), 256) == [384, 640, 1024, 2048, 2048]
+    assert sizes(TokenBudget(4096, speculates=True), 256) == [512, 768, 1024, 2048, 2048]
+    assert sizes(TokenBudget(4096, sparsity=4), 32) == [1024, 1024, 1024, 2048, 2048]
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("llama", [256, 256, 91]), ("qwen3_moe", [601])])
+@pytest.mark.parametrize(("family", "sizes"), [("llama", [384, 218]), ("qwen3_moe", [601])])
 def test_a_prompt_beside_an_answer_takes_larger_steps_if_experts_share_them(tiny, family, sizes):
     model, prompts = tiny(family, max_position_embeddings=1024), random_prompts([4, 600])
     engine = start(model, limits={"maxPrefillTokens": 1024, "maxContextTokens": 700}, memory={"kvCacheMiB": 8})

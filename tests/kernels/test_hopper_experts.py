@@ -25,12 +25,12 @@ from tests.kernels.test_hopper_quantized import SERVED, card  # noqa: F401
 PLAIN, CLAMPED = "16-bit", clamped_silu(1.702, 1.5)
 LOW, MIDDLE, WIDE = HopperTile(32, 64, 5), HopperTile(64, 128, 4), HopperTile(128, 256, 4)
 FEW, SOME = WeightOnlyTile(8, 64, 128, 3, 1), WeightOnlyTile(64, 192, 128, 4, 1)
-DEEP, MANY, TALL = (WeightOnlyTile(*shape, 3, 1) for shape in ((16, 128, 256), (128, 128, 64), (256, 128, 64)))
+DEEP, MANY, MOST = (WeightOnlyTile(*shape, 3, 1) for shape in ((16, 128, 256), (128, 128, 64), (128, 192, 64)))
 CASES = [
     *((PLAIN, tile) for tile in (LOW, MIDDLE, WIDE)),
     *((kind, tile) for kind in ("FP8 blocks", "FP8 rows") for tile in (MIDDLE, WIDE, SOME)),
     *((kind, FEW) for kind in SERVED),
-    *((kind, tile) for kind in ("INT4 zeros 128", "MXFP4") for tile in (DEEP, MANY, TALL)),
+    *((kind, tile) for kind in ("INT4 zeros 128", "MXFP4") for tile in (DEEP, MANY, MOST)),
 ]
 # The pairs of each expert. The first are too few to sort, and the last give a block many tiles.
 COUNTS = [[0] * 30 + [2, 0, 1, 1], [0, 0, 0, 64] + [0] * 30, [1, 0, 1300, 129, 8, 9, 0, 33] * 4 + [0, 2]]

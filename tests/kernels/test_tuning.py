@@ -67,7 +67,7 @@ def test_the_experts_usual_tile_grows_with_their_pairs_as_far_as_the_card_has_ro
         gemms = (ExpertGemm(256, 512, 2048, True, 8 * tokens) for tokens in (1, 512, 1024, 2048, 8192))
         return [usual_expert_tile(gemm, card)[:2] for gemm in gemms]
 
-    assert tiles(H100) == [(16, 128), (16, 128), (64, 256), (128, 256), (128, 256)]
+    assert tiles(H100) == [(32, 128), (32, 128), (64, 256), (128, 256), (128, 256)]
     assert tiles(CARDS[89]) == [(16, 64), (16, 64), (32, 128), (64, 128), (128, 128)]
 
 

@@ -9,7 +9,7 @@ from fusegraph.core import buckets
 # size the GEMMs of experts are bound by reading their weights.
 EFFICIENT_TOKENS = 2048
 BALANCED_TOKENS = 256  # a GPU multiplies a matrix by so many tokens in about the time that it takes to read it
-SPREAD = 4  # a mixed step takes at least one in so many of the prompt tokens that wait
+SPREAD = 2  # a mixed step takes at least one in so many of the prompt tokens that wait
 
 
 @dataclass(frozen=True)

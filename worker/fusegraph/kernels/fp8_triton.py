@@ -22,6 +22,18 @@ def decode(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decode_byte(pairs: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """`decode` of one byte of each int16."""
+    if cuda_capability_geq(8, 9):
+        PICK: tl.constexpr = "{ .reg .b32 both; .reg .b16 two; prmt.b32 both, $1, 0, " + ("0x31;" if BYTE else "0x20;")
+        WIDEN: tl.constexpr = " cvt.u16.u32 two, both; cvt.rn.f16x2.e4m3x2 $0, two; }"
+        values = tl.inline_asm_elementwise(PICK + WIDEN, "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        values = decode((pairs >> 8 * BYTE).to(tl.uint8))
+    return values
+
+
+@triton.jit
 def encode(values: tl.tensor) -> tl.tensor:
     """The codes that are nearest to float32 values, as `fp8.to_fp8` chooses them."""
     if cuda_capability_geq(9, 0):  # before that, Triton would round twice

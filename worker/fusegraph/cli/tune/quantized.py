@@ -17,7 +17,13 @@ from fusegraph.kernels.fp8 import FP8, LARGEST
 from fusegraph.kernels.gemm.operands import Operands
 from fusegraph.kernels.ops import REFERENCE, triton_ops
 from fusegraph.kernels.quant import experts_triton, tiles
-from fusegraph.kernels.quant.hopper_tiles import SHAPES, fp8_tiles, grouped_weight_only_tiles, weight_only_tiles
+from fusegraph.kernels.quant.hopper_tiles import (
+    MOST_GROUPED_TOKENS,
+    SHAPES,
+    fp8_tiles,
+    grouped_weight_only_tiles,
+    weight_only_tiles,
+)
 from fusegraph.kernels.quant.reference import new_arrivals, project
 from fusegraph.kernels.quant.tables import QuantizedGemm, QuantizedTile, WeightOnlyTile
 from fusegraph.kernels.quant.weight import Encoding, QuantizedWeight
@@ -125,7 +131,7 @@ def _grouped_candidates(load: _Load) -> Iterator[WeightOnlyTile | HopperTile]:
     """The tiles that hold twice an expert's even share of the pairs, and those of half that height."""
     gemm, weight = load.gemm, load.weight
     height = tiles.experts_height(gemm.tokens, gemm.experts)
-    tallest = next((each for each in SHAPES if each >= height), max(SHAPES))
+    tallest = next(each for each in SHAPES if each >= min(height, MOST_GROUPED_TOKENS))
     for tokens in (each for each in SHAPES if tallest <= 2 * each <= 2 * tallest):
         yield from grouped_weight_only_tiles(tokens, weight.kind, gemm.experts)
     if height >= tiles.MOST_WEIGHT_ONLY_TOKENS and tiles.rounds_inputs(load.tokens, weight, DTYPE, card()):

@@ -153,14 +153,35 @@ def _pages(pages: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK_N: tl.const
 
 
 @triton.jit
+def _add_values(total: tl.tensor, weight: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """A low tile takes FP8 values as int16 pairs, since shared memory transposes fast only 16 bits at a time. `total`
+    then has the even dimensions first."""
+    if value.dtype == tl.int16:
+        weight = weight.to(tl.float16)
+        even, odd = total.reshape(total.shape[0], 2, value.shape[1]).permute(0, 2, 1).split()
+        even = tl.dot(weight, fp8_triton.decode_byte(value, 0), even)
+        odd = tl.dot(weight, fp8_triton.decode_byte(value, 1), odd)
+        total = tl.join(even, odd).permute(0, 2, 1).reshape(total.shape)
+    else:
+        total = tl.dot(weight.to(value.dtype), value, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _regrouped(softmax: Softmax, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Softmax:
+    """With each total's dimensions taken as a matrix of that shape, and transposed."""
+    total, peak, mass = softmax
+    return Softmax(total.reshape(total.shape[0], ROWS, COLUMNS).permute(0, 2, 1).reshape(total.shape), peak, mass)
+
+
+@triton.jit
 def _fold(softmax: Softmax, score: tl.tensor, scale: tl.tensor, value: tl.tensor) -> Softmax:
     total, peak, mass = softmax
     new_peak = tl.maximum(peak, tl.max(score, axis=1) * scale)
     weight = tl.exp2(score * scale - new_peak[:, None])
     fade = tl.exp2(peak - new_peak)  # of all earlier weights
     mass = mass * fade + tl.sum(weight, axis=1)
-    total = tl.dot(weight.to(value.dtype), value, total * fade[:, None], input_precision="ieee")
-    return Softmax(total, new_peak, mass)
+    return Softmax(_add_values(total * fade[:, None], weight, value), new_peak, mass)
 
 
 @triton.jit
@@ -187,14 +208,25 @@ def scan(
     in_page = keys + (offsets % PAGE)[:, None] * L.slot
     page_keys = in_page + dims
     page_others = in_page + L.dim + more if L.rest > 0 else page_keys + L.kv_heads * L.dim  # the rest, or the values
+    WIDENED: tl.constexpr = keys.dtype.element_ty == tl.uint8 and query.main.dtype == tl.float16
+    PAIRED: tl.constexpr = WIDENED and L.rest == 0 and L.dim >= 32 and positions.shape[0] <= 32  # see `_add_values`
+    if PAIRED:
+        twos = tl.arange(0, L.block_dim // 2)[None, :]
+        values = (keys + L.kv_heads * L.dim).to(tl.pointer_type(tl.int16), bitcast=True)
+        page_others = values + (offsets % PAGE)[:, None] * (L.slot // 2) + twos
+        softmax = _regrouped(softmax, L.block_dim // 2, 2)
     page = _pages(pages, begin, end, BLOCK_N)
     for first in range(begin, end, BLOCK_N):
         at = first + offsets
         in_key, in_other = dims < L.dim, more < L.rest if L.rest > 0 else dims < L.dim
+        if PAIRED:
+            in_other = twos < L.dim // 2
         if MASKED:
             in_key, in_other = in_key & (at < end)[:, None], in_other & (at < end)[:, None]
         page_start = page.to(tl.int64)[:, None] * (PAGE * L.slot)
         key = _load_cached(page_keys + page_start, in_key, query.main)
+        if PAIRED:
+            page_start = page.to(tl.int64)[:, None] * (PAGE * L.slot // 2)
         other = _load_cached(page_others + page_start, in_other, query.main)
         page = _pages(pages, first + BLOCK_N, end, BLOCK_N)
         score = tl.dot(query.main, tl.trans(key), input_precision="ieee")
@@ -206,6 +238,8 @@ def scan(
                 seen &= at[None, :] > positions[:, None] - L.window
             score = tl.where(seen, score, float("-inf"))
         softmax = _fold(softmax, score, scale, key if L.rest > 0 else other)
+    if PAIRED:
+        softmax = _regrouped(softmax, 2, L.block_dim // 2)
     return softmax
 
 

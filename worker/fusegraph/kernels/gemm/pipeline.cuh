@@ -6,7 +6,7 @@
 constexpr int SLAB_BYTES = HEIGHT * 128, X_BYTES = DEPTH / 64 * SLAB_BYTES, STAGE_BYTES = X_BYTES + WEIGHT_BYTES;
 constexpr int BARRIERS = TABLE - 16 * STAGES - 8;
 constexpr bool LENDS = THREADS == 3 * 128 && WARPS == 8;  // the third warpgroup hands its registers to the others
-constexpr int KEPT_REGISTERS = !EXPERTS ? 40 : HEIGHT > 128 ? 72 : 56;
+constexpr int KEPT_REGISTERS = EXPERTS ? 56 : 40;
 
 INLINE u32 stage_at(int stage) { return shared_start() + stage * STAGE_BYTES; }
 

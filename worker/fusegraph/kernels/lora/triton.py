@@ -4,7 +4,9 @@ So a program has one adapter, and unused slots cost nothing. It asks for its fir
 kernel. Several programs split the inputs of `down`, and `up` adds their sums in a fixed order.
 """
 
+import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,9 +20,46 @@ from fusegraph.kernels.lora.reference import LoraStacks, SortedTokens
 from fusegraph.kernels.moe.pairs_triton import SortedPairs, find_tile, sort_by
 from fusegraph.kernels.pdl import chained, release, wait
 
-FEW_TOKENS, MANY_TOKENS = 128, 2048
+
+class _Tiles(NamedTuple):
+    """The tokens and inputs that a program of `_shrink` takes at a time, and the tokens and outputs for `_expand`."""
+
+    shrink: tuple[int, int]
+    expand: tuple[int, int]
+    splits: int  # at most
+
+
+# By the most tokens of a pass. A tile of one token does without the tensor cores.
+TILES = {
+    4: _Tiles((1, 512), (1, 128), 32),
+    128: _Tiles((16, 512), (1, 512), 8),
+    1024: _Tiles((16, 256), (16, 128), 8),
+    math.inf: _Tiles((64, 128), (32, 128), 2),
+}
 WEIGHT_BYTES = 16 << 10  # the most that a program reads at a time
-SPLIT_INPUTS, FEW_OUTPUTS = 512, 256  # of a program for few tokens
+
+
+@triton.jit
+def _find_tokens(
+    by_slot: SortedTokens, SLOTS: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As `find_tile`, for this program."""
+    if BLOCK_M == 1:
+        slot, real = tl.load(by_slot.slots + tl.program_id(0)), tl.full([1], True, tl.int1)
+        token = tl.full([1], tl.program_id(0), tl.int64)
+    else:
+        slot, token, real = find_tile(by_slot.order, by_slot.counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
+    return slot, token, real
+
+
+@triton.jit
+def _project(x: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + x @ weights.T`."""
+    if x.shape[0] == 1:
+        total += tl.sum(x.to(tl.float32) * weights.to(tl.float32), axis=1)[None, :]
+    else:
+        total = tl.dot(x.to(weights.dtype), weights.T, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
@@ -31,28 +70,27 @@ def _inputs(
     return tl.load(rows[:, None] + at, mask=real[:, None] & (at < INPUTS), other=0.0)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _shrink(
     x: tl.tensor,
     down: tl.tensor,
-    order: tl.tensor,
-    counts: tl.tensor,
-    low: tl.tensor,  # [splits, projections, tokens, BLOCK_R]
-    tokens: tl.tensor,
+    by_slot: SortedTokens,
+    low: tl.tensor,  # [tokens, PROJECTIONS, SPLITS, BLOCK_R]
     X_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
     SHARE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SPLITS: tl.constexpr,
     SLOTS: tl.constexpr,
     PROJECTIONS: tl.constexpr,
     RANK: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """One program for a tile of tokens, one projection and one `SHARE` of the inputs."""
     release(CHAINED)
-    slot, token, real = find_tile(order, counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
+    slot, token, real = _find_tokens(by_slot, SLOTS, BLOCK_M)
     if (slot == 0) | (slot > SLOTS):
         wait(CHAINED)
         return
@@ -62,11 +100,11 @@ def _shrink(
     wait(CHAINED)
 
     x += token * X_STRIDE
-    total = tl.dot(_inputs(x, real, begin, INPUTS, BLOCK_K), weights.T, input_precision="ieee")
+    total = _project(_inputs(x, real, begin, INPUTS, BLOCK_K), weights, tl.zeros([BLOCK_M, BLOCK_R], tl.float32))
     for first in range(BLOCK_K, SHARE, BLOCK_K):
         weights = _inputs(rows, rank < RANK, begin + first, INPUTS, BLOCK_K)
-        total = tl.dot(_inputs(x, real, begin + first, INPUTS, BLOCK_K), weights.T, total, input_precision="ieee")
-    place = (split * PROJECTIONS + projection) * tokens + token
+        total = _project(_inputs(x, real, begin + first, INPUTS, BLOCK_K), weights, total)
+    place = (token * PROJECTIONS + projection) * SPLITS + split
     tl.store(low + place[:, None] * BLOCK_R + rank[None, :], total, mask=real[:, None])
 
 
@@ -81,35 +119,34 @@ def _find_strip(
         first = tl.where(strip >= 0, BOUNDS[index] + strip * BLOCK_N, first)
         end = tl.where(strip >= 0, BOUNDS[index + 1], end)
         strip -= (BOUNDS[index + 1] - BOUNDS[index] + BLOCK_N - 1) // BLOCK_N
-    column = (first + tl.arange(0, BLOCK_N))[None, :]
+    column = first + tl.arange(0, BLOCK_N)
     return projection, column, column < end
 
 
 @triton.jit
-def _term(low: tl.tensor, real: tl.tensor, apart: tl.tensor, weights: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    summed = tl.zeros(low.shape, tl.float32)
-    for split in tl.static_range(SPLITS):
-        summed += tl.load(low + split * apart, mask=real, other=0.0)
-    return tl.dot(summed.to(weights.dtype), weights, input_precision="ieee")
+def _add_term(total: tl.tensor, low: tl.tensor, real: tl.tensor, weights: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """`low` is where each token's sums begin."""
+    split, rank = tl.arange(0, triton.next_power_of_2(SPLITS))[None, :, None], tl.arange(0, weights.shape[1])
+    cells = low[:, None, None] + split * weights.shape[1] + rank[None, None, :]
+    parts = tl.load(cells, mask=real[:, None, None] & (split < SPLITS), other=0.0)
+    return _project(tl.sum(parts, axis=1), weights, total.to(tl.float32))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _expand(
     low: tl.tensor,
     up: tl.tensor,
-    order: tl.tensor,
-    counts: tl.tensor,
+    by_slot: SortedTokens,
     projected: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
     BOUNDS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    SPLITS: tl.constexpr,
     SLOTS: tl.constexpr,
     PROJECTIONS: tl.constexpr,
     RANK: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -117,65 +154,54 @@ def _expand(
     release(CHAINED)
     GATED: tl.constexpr = ACTIVATION is not None
     OUTPUTS: tl.constexpr = BOUNDS[PROJECTIONS]
-    slot, token, real = find_tile(order, counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
+    slot, token, real = _find_tokens(by_slot, SLOTS, BLOCK_M)
     if (slot < (0 if GATED else 1)) | (slot > SLOTS):
         wait(CHAINED)
         return
     projection, column, inside = _find_strip(tl.program_id(1), BOUNDS, PROJECTIONS, BLOCK_N)
-    rank = tl.arange(0, BLOCK_R)
-    own = up + ((slot - 1).to(tl.int64) * OUTPUTS + column) * RANK + rank[:, None]
-    stored = inside & (rank < tl.where(slot > 0, RANK, 0))[:, None]
+    rank = tl.arange(0, BLOCK_R)[None, :]
+    own = up + ((slot - 1).to(tl.int64) * OUTPUTS + column)[:, None] * RANK + rank
+    stored = inside[:, None] & (rank < RANK) & (tl.full([1, 1], slot, tl.int32) > 0)
     weights = tl.load(own, mask=stored, other=0.0)
     of_up = tl.load(own + OUTPUTS // 2 * RANK, mask=stored, other=0.0) if GATED else weights
     wait(CHAINED)
 
-    low += (projection * tokens + token)[:, None] * BLOCK_R + rank[None, :]
-    adapted, apart = (real & (tl.full([1], slot, tl.int32) > 0))[:, None], PROJECTIONS * tokens * BLOCK_R
-    cells, inside = projected + token[:, None] * OUTPUTS + column, real[:, None] & inside
-    total = tl.load(cells, mask=inside, other=0.0) + _term(low, adapted, apart, weights, SPLITS)
+    low += (token * PROJECTIONS + projection) * (SPLITS * BLOCK_R)
+    adapted, inside = real & (tl.full([1], slot, tl.int32) > 0), real[:, None] & inside[None, :]
+    cells = projected + token[:, None] * OUTPUTS + column[None, :]
+    total = tl.load(cells, mask=inside, other=0.0)
+    plain_up = tl.load(cells + OUTPUTS // 2, mask=inside, other=0.0) if GATED else total
+    total = _add_term(total, low, adapted, weights, SPLITS)
     if GATED:
-        plain = tl.load(cells + OUTPUTS // 2, mask=inside, other=0.0)
-        total = activated(total, plain + _term(low + tokens * BLOCK_R, adapted, apart, of_up, SPLITS), ACTIVATION)
-    tl.store(out + token[:, None] * (OUTPUTS // 2 if GATED else OUTPUTS) + column, total, mask=inside)
+        total = activated(total, _add_term(plain_up, low + SPLITS * BLOCK_R, adapted, of_up, SPLITS), ACTIVATION)
+    tl.store(out + token[:, None] * (OUTPUTS // 2 if GATED else OUTPUTS) + column[None, :], total, mask=inside)
 
 
 def sort_tokens(own_slots: Tensor, slots: int) -> SortedTokens:
-    return SortedTokens(*sort_by(own_slots, 1 + slots))
+    return SortedTokens(own_slots, *sort_by(own_slots, 1 + slots))
 
 
 def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: SortedTokens, gated: bool) -> Tensor:
     require_type_of(x, down=stacks.down, up=stacks.up)
     slots, projections, rank, inputs = stacks.down.shape
-    few, block_r = len(x) <= FEW_TOKENS, max(triton.next_power_of_2(rank), 16)
-    block_m, longest = 16 if few else 64, max(WEIGHT_BYTES // (block_r * x.element_size()), 16)
-    block_k, block_n = min(SPLIT_INPUTS if few else 128, longest), min(FEW_OUTPUTS if few else 128, longest)
-    most_splits = max(1024 // block_r, 8) if few else 8 if len(x) <= MANY_TOKENS else 2
-    splits, tiles = (
-        min(triton.cdiv(inputs, SPLIT_INPUTS), most_splits),
-        SortedPairs(1 + slots, *tokens).most_tiles(block_m),
-    )
-    shape = {"SLOTS": slots, "PROJECTIONS": projections, "RANK": rank, "BLOCK_M": block_m, "BLOCK_R": block_r}
+    tiles, block_r = next(each for most, each in TILES.items() if len(x) <= most), max(triton.next_power_of_2(rank), 16)
+    longest = max(WEIGHT_BYTES // (block_r * x.element_size()), 16)
+    splits = min(triton.cdiv(inputs, tiles.shrink[1]), tiles.splits)
+    most_tiles = SortedPairs(1 + slots, tokens.order, tokens.counts).most_tiles
+    shape = {"SPLITS": splits, "SLOTS": slots, "PROJECTIONS": projections, "RANK": rank, "BLOCK_R": block_r}
     shape |= chained(x.device)
 
-    low = x.new_empty(splits, projections, len(x), block_r, dtype=torch.float32)
-    share = triton.cdiv(inputs, splits * block_k) * block_k
-    _shrink[tiles, projections, splits](
-        x, stacks.down, *tokens, low, len(x), x.stride(0), inputs, share, block_k, **shape
+    height, depth = tiles.shrink[0], min(tiles.shrink[1], longest)
+    low = x.new_empty(len(x), projections, splits, block_r, dtype=torch.float32)
+    share = triton.cdiv(inputs, splits * depth) * depth
+    _shrink[most_tiles(height), projections, splits](
+        x, stacks.down, tokens, low, x.stride(0), inputs, share, height, depth, **shape
     )
 
+    height, width = tiles.expand[0], min(tiles.expand[1], longest)
     out = projected.new_empty(len(x), stacks.bounds[1]) if gated else projected
-    strips = [triton.cdiv(end - first, block_n) for first, end in pairwise(stacks.bounds)]
-    _expand[tiles, strips[0] if gated else sum(strips)](
-        low,
-        stacks.up,
-        *tokens,
-        projected,
-        out,
-        len(x),
-        stacks.bounds,
-        SILU if gated else None,
-        splits,
-        block_n,
-        **shape,
+    strips = [triton.cdiv(end - first, width) for first, end in pairwise(stacks.bounds)]
+    _expand[most_tiles(height), strips[0] if gated else sum(strips)](
+        low, stacks.up, tokens, projected, out, stacks.bounds, SILU if gated else None, height, width, **shape
     )
     return out

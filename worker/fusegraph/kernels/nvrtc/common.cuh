@@ -96,8 +96,13 @@ INLINE void send(u32 to, u32 barrier, int rank, const float* values) {
                  : "memory");
 }
 
-// It orders no memory but new barriers.
-INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+// These order no memory but new barriers. Threads that have ended are not waited for.
+
+INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+INLINE void meet_cluster() { arrive_at_cluster(), wait_for_cluster(); }
 
 // The tensor cores.
 

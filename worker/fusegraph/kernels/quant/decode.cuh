@@ -4,6 +4,11 @@ constexpr int BITS = FP8 ? 8 : 4, BIAS = MANTISSA == 7 ? 127 : 15;
 constexpr u32 TWICE = 0x10001, SIGNS = 0x8000 * TWICE;
 constexpr u32 INTEGERS = ((BIAS + MANTISSA) << MANTISSA) * TWICE;  // the float whose last bit counts 1
 
+// bfloat16 has the range to bring an FP4 code to its value with its scale, in one product. So that no scale overflows on
+// the way, the weights come out this much too small.
+constexpr bool ONE_PRODUCT = (NVFP4 || MXFP4) && MANTISSA == 7;
+constexpr float SHRUNK_BY = ONE_PRODUCT ? 0x1p32f : 1;
+
 // None of these works in place. The assembler would take the copy that needs for a change to a product in flight, and
 // wait after every product.
 INLINE u32 times(u32 a, u32 b) {
@@ -31,7 +36,9 @@ struct Group {
 
     INLINE static Group of(u32 stored_scale, u32 zero) {
         if (INT4) return {stored_scale * TWICE, INTEGERS + zero * TWICE};
-        const float scale = MXFP4 ? __uint_as_float(stored_scale << 23) : __uint_as_float(stored_scale << 20) * 0x1p120f;
+        if (ONE_PRODUCT && MXFP4) return {min(stored_scale + 94, 255) * (TWICE << MANTISSA), 0};
+        float scale = MXFP4 ? __uint_as_float(stored_scale << 23) : __uint_as_float(stored_scale << 20) * 0x1p120f;
+        if (ONE_PRODUCT) scale *= 0x1p126f / SHRUNK_BY;
         return {pack(scale, scale), 0};
     }
 };
@@ -39,6 +46,10 @@ struct Group {
 // The weights at that place in a word's two halves. Those in FP8 are left unscaled.
 INLINE u32 decode(u32 word, int place, Group group) {
     if (INT4) return times(minus(masked_or(word >> 4 * place, 0xf * TWICE, INTEGERS), group.zero), group.scale);
+    if (ONE_PRODUCT) {  // an integer product lays two copies of the code: one for the sign, and one for the rest
+        const u32 codes = word >> place / 2 * 8 & 0xf * TWICE << place % 2 * 4;
+        return times(codes * (0x1040 >> place % 2 * 4) & 0x81c0 * TWICE, group.scale);
+    }
     constexpr int SHIFT = (FP8 ? 11 : 13) - MANTISSA, OWN_BIAS = FP8 ? 7 : 1;
     constexpr u32 FIELDS = (FP8 ? 0x7f00 : 0x7000) * TWICE;  // exponents and mantissas
     const u32 top = word << (16 - BITS * (place + 1));

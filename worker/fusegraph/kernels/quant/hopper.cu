@@ -138,7 +138,7 @@ struct Epilogue {
     INLINE Epilogue(const Operands& given, const Weight& weight, const Tile& tile) : given(given), tile(tile) {
         UNROLL for (int half = 0; half < 2; ++half) {
             const int row = min(first_row(given, tile, half) + own_row(), (1 + GATED) * given.outputs - 1);
-            scale[half] = ROW_SCALED ? __ldg(weight.row_scales + tile.matrix(given) + row) : 1;
+            scale[half] = ROW_SCALED ? __ldg(weight.row_scales + tile.matrix(given) + row) * SHRUNK_BY : SHRUNK_BY;
             bias[half] = BIASED ? widen(__ldg(given.bias + tile.matrix(given) + row)) : 0;
         }
         UNROLL for (int i = 0; EXPERTS && i < HEIGHT; i += 32) rows[i / 32] = tile.row(given, i + threadIdx.x % 32);
@@ -165,7 +165,8 @@ INLINE void join_splits(const Share& share, const Epilogue& epilogue, const floa
     const auto part = [](int split, int turn) { return PARTS + (split * TURNS + turn) * TURN_BYTES + threadIdx.x * 16; };
     UNROLL for (int eight = 0; eight < HEIGHT / 8; ++eight)
         send(shared_start() + part(share.split, eight / SPLITS), parts_full(), eight % SPLITS, sums + 4 * eight);
-    wait(parts_full(), 0);  // so no block ends while another can still write to it
+    wait(parts_full(), 0);
+    arrive_at_cluster();
     for (int turn = 0; turn < turns_of(share.split); ++turn) {
         float total[4] = {};
         UNROLL for (int split = 0; split < SPLITS; ++split) {
@@ -174,6 +175,7 @@ INLINE void join_splits(const Share& share, const Epilogue& epilogue, const floa
         }
         epilogue.store(turn * SPLITS + share.split, total);
     }
+    wait_for_cluster();  // the card faults if a block ends while what it has sent is under way
 }
 
 INLINE void consume(const Share& share, const Weight& weight) {

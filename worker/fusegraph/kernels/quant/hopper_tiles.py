@@ -22,10 +22,12 @@ SHAPES = {
     128: ((128, 192), 64),
     256: ((128,), 64),
 }
+MOST_GROUPED_TOKENS = 128
 SPLITS, MOST_STAGES = (1, 2, 3, 4, 6, 8), 16
 WARPGROUP_ROWS, STAGE_ROW_BYTES = 64, 128
 MOST_DOUBLED_SUMS = 192 * 64  # that fit the registers beside those of one group
 OVERHEAD_INPUTS = 512  # that a block could sum in the time that it takes to start and to end
+FEW_TOKENS, READING_WARPGROUPS = 32, 2.3  # for each multiprocessor, with so few
 BLOCK_BYTES = 1024  # of shared memory, that the driver takes for each block
 
 
@@ -45,8 +47,8 @@ def usual_tile(
 ) -> WeightOnlyTile | HopperTile | None:
     """The tile that gives the busiest multiprocessor the least work. `rounds`: the activations go to FP8.
 
-    The constants are fitted to Qwen3-8B on an H100, where the choice is on average 2% slower than the best tile if it
-    rounds, and 8% if not.
+    With few tokens it is instead the one that keeps enough reads in flight. The constants are fitted to four models on
+    an H100, where the choice is on average 2% slower than the best tile if it rounds, and 7% if not.
     """
 
     def work_in_fp8(tile: HopperTile) -> tuple[float, int, int]:
@@ -61,9 +63,15 @@ def usual_tile(
         inputs = gemm.inputs / tile.splits + OVERHEAD_INPUTS
         return cdiv(_blocks(gemm, tile), processors) * tile.rows * (tile.tokens + 16) * inputs, -tile.stages
 
+    def crowding(tile: WeightOnlyTile) -> tuple[float, int, int]:
+        warpgroups = _blocks(gemm, tile) * tile.rows / WARPGROUP_ROWS / processors
+        return abs(math.log(warpgroups / READING_WARPGROUPS)), tile.rows, -tile.stages
+
     if rounds:
         return min(fp8_tiles(gemm, processors), key=work_in_fp8, default=None)
-    return min(weight_only_tiles(gemm, kind, processors), key=work, default=None)
+    return min(
+        weight_only_tiles(gemm, kind, processors), key=crowding if gemm.tokens <= FEW_TOKENS else work, default=None
+    )
 
 
 def fp8_tiles(gemm: QuantizedGemm, processors: int) -> Iterator[HopperTile]:
@@ -90,12 +98,12 @@ def weight_only_tiles(gemm: QuantizedGemm, kind: WeightKind, processors: int) ->
 def usual_grouped_tile(
     gemm: QuantizedGemm, kind: WeightKind, height: int, rounds: bool, processors: int
 ) -> WeightOnlyTile | HopperTile:
-    """For experts that seldom have more than `height` pairs."""
+    """For experts that seldom have more than `height` pairs. A third warpgroup hides the decoding of the others."""
     if rounds:
         return next(grouped_tiles(128, gemm.experts))
-    tokens = next(each for each in SHAPES if each >= min(height, _most_tokens(kind, 128)))
+    tokens = next(each for each in SHAPES if each >= min(height, _most_tokens(kind, 192), MOST_GROUPED_TOKENS))
     few = min(gemm.tokens, gemm.experts) * gemm.rows < 2 * 128 * processors
-    rows = 64 if few and tokens <= 64 else 128
+    rows = 192 if tokens > min(SHAPES) else 64 if few else 128
     return next(each for each in grouped_weight_only_tiles(tokens, kind, gemm.experts) if each.rows == rows)
 
 

@@ -26,9 +26,9 @@ def tile_height(pairs: int, experts: int) -> int:
 
 
 def usual_expert_tile(gemm: ExpertGemm, card: Card) -> ExpertTile | HopperTile:
-    """Triton reads the weights as fast as CUDA C++, but multiplies more slowly."""
-    if card.is_hopper and gemm.types == SIXTEEN_BIT and (height := tile_height(gemm.pairs, gemm.experts)) >= 32:
-        return next(grouped_tiles(min(2 * height, 128), gemm.experts))
+    """A tile in CUDA C++ has room for twice an expert's even share."""
+    if card.is_hopper and gemm.types == SIXTEEN_BIT:
+        return next(grouped_tiles(min(2 * tile_height(gemm.pairs, gemm.experts), 128), gemm.experts))
     return triton_expert_tile(gemm, card)
 
 
