@@ -35,7 +35,7 @@ QUICK = {
     "latent": Layer(3, 1, 30, scale=0.2, latent_dim=24),
 }
 SLOW = {
-    "window-of-one-sinks-fp8": Layer(window=1, sinks=True, fp8=True),
+    "window-of-one-sinks-fp8": Layer(dim=40, window=1, sinks=True, fp8=True),
     "wide-fp8": Layer(2, 1, 512, scale=0.05, fp8=True),
     "wide-latent-fp8": Layer(2, 1, 576, scale=0.05, latent_dim=512, fp8=True),
 }
