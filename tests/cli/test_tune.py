@@ -40,7 +40,13 @@ def test_each_run_adds_to_the_file_that_the_engine_finds(tune, tmp_path, monkeyp
     model = write_shape(tmp_path / "model", hidden_size=16, intermediate_size=32, num_attention_heads=2, head_dim=8)
     tune(model, "--only", "gemm", "--rows", "1")
     found = tune(model, "--rows", "16")
-    shapes = [(48, 16, False), (16, 16, False), (32, 16, True), (16, 32, False)]
+    shapes = [
+        (48, 16, False),
+        (16, 16, False),
+        (32, 16, True),
+        (16, 32, False),
+        (read_config(model).vocab_size, 16, False),
+    ]
     assert found.tiles.keys() == {Gemm(rows, *shape) for rows in (1, 16) for shape in shapes}
     assert {load[:2] for load in found.attention} == {(kind, 8) for kind in ("prefill", "beams", "decode")}
 

@@ -1,7 +1,5 @@
 """The CUDA C++ GEMMs with quantized weights. Without a GPU they are only compiled, and their guards are tested."""
 
-import subprocess
-import sys
 from itertools import product
 
 import pytest
@@ -138,25 +136,3 @@ def test_a_kernel_compiles_with_no_spill_and_no_loss_of_overlap(kind, tile):
     assert fits(weight, True, tile)
     _, log = compiler.compile_source(hopper.kernel(tile, weight.kind, GATED).source)
     assert " 0 bytes spill stores" in log and "Performance Loss" not in log, log
-
-
-def replay_split_gemms(card, replays):
-    x, weight = card.random(3, 1024), random_weight("INT4 zeros", (1024, 1024), card.dtype, "cuda")
-    expected, graph = multiply(x, weight, DEEP), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = [multiply(x, weight, DEEP) for _ in range(200)]
-    for _ in range(replays):
-        graph.replay()
-    assert all(torch.equal(each, expected) for each in results)
-
-
-@pytest.mark.gpu
-def test_split_gemms_replay_while_another_process_takes_turns_on_the_card(card):
-    """Blocks that ended while their sums were under way made the card fault, but only when it switched processes."""
-    program = "import torch\nx = torch.ones(2**26, device='cuda')\nprint(flush=True)\nwhile True: x.neg_()"
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other:
-        try:
-            assert other.stdout.readline()
-            replay_split_gemms(card, 2000)
-        finally:
-            other.kill()

@@ -14,7 +14,7 @@ from fusegraph.kernels.ops import REFERENCE
     [
         (1, [40], 1100, 16, 2, False),
         (9, [296, 24, 24], 72, 5, 3, False),
-        (150, [40, 24], 72, 5, 3, False),
+        pytest.param(150, [40, 24], 72, 5, 3, False, marks=pytest.mark.full),
         (7, [264, 264], 600, 8, 2, True),
         pytest.param(13, [130, 64, 3, 3], 600, 40, 11, False, marks=pytest.mark.full),
         pytest.param(2200, [16], 1030, 8, 1, False, marks=pytest.mark.full),

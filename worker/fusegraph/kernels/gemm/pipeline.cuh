@@ -102,6 +102,8 @@ INLINE void fill_stages(const Share& share, const TensorMap& x, CopyWeights copy
         }
     }
     if (COPIERS > 1) asm volatile("cp.async.wait_all;" ::: "memory");
+    // The other sharer's last releases must find this block still there, and a barrier of the cluster does not await them.
+    for (int stage = 0; SHARERS > 1 && stage < STAGES; ++stage, ring.advance()) wait(empty(ring.stage), ring.phase ^ 1);
 }
 
 // Gives each warp its part: the copies, or `consume()`.

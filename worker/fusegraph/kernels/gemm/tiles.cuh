@@ -65,7 +65,8 @@ struct Share {
 
     INLINE Share(const Operands& given) : given(given) {
         sharer = blockIdx.x % CLUSTER / SPLITS, split = blockIdx.x % SPLITS;
-        down = !EXPERTS ? divide_up(given.tokens, HEIGHT * SHARERS) : given.counts ? before_expert()[EXPERTS].x : given.tokens;
+        down = divide_up(given.tokens, HEIGHT * SHARERS);
+        if (EXPERTS) down = given.counts ? before_expert()[EXPERTS].x : given.tokens;
         across = divide_up(given.outputs, OUTPUTS);
         const int steps = divide_up(given.inputs, DEPTH);
         first = steps * split / SPLITS, last = steps * (split + 1) / SPLITS;
@@ -78,7 +79,9 @@ struct Share {
     INLINE static int after(int index) { return index + gridDim.x / CLUSTER; }
 
     // With EXPERTS, a whole warp must ask.
-    INLINE Tile tile(int index) const { return EXPERTS ? of_expert(index / across, index % across * OUTPUTS) : in_band(index); }
+    INLINE Tile tile(int index) const {
+        return EXPERTS ? of_expert(index / across, index % across * OUTPUTS) : in_band(index);
+    }
 
     // A band is BAND tiles high, and is swept from left to right while its tokens are in the cache.
     INLINE Tile in_band(int index) const {

@@ -20,9 +20,8 @@ class LoraStacks(NamedTuple):
 
 
 class SortedTokens(NamedTuple):
-    """The tokens of a forward pass, sorted by their slots. All tensors are int32."""
+    """The tokens of a forward pass, sorted by their slots. Both tensors are int32."""
 
-    slots: Tensor  # [tokens]: each one's own
     order: Tensor  # [tokens]
     counts: Tensor  # [1 + slots]
 
@@ -30,7 +29,7 @@ class SortedTokens(NamedTuple):
 def sort_tokens(own_slots: Tensor, slots: int) -> SortedTokens:
     """`own_slots` has one for each token, up to `slots`."""
     order, counts = own_slots.argsort(stable=True), torch.bincount(own_slots, minlength=1 + slots)
-    return SortedTokens(own_slots, order.int(), counts.int())
+    return SortedTokens(order.int(), counts.int())
 
 
 def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: SortedTokens, gated: bool) -> Tensor:

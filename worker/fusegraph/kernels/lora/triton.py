@@ -29,37 +29,13 @@ class _Tiles(NamedTuple):
     splits: int  # at most
 
 
-# By the most tokens of a pass. A tile of one token does without the tensor cores.
+# By the most tokens of a pass.
 TILES = {
-    4: _Tiles((1, 512), (1, 128), 32),
-    128: _Tiles((16, 512), (1, 512), 8),
-    1024: _Tiles((16, 256), (16, 128), 8),
+    128: _Tiles((16, 512), (16, 128), 8),
+    1024: _Tiles((16, 256), (16, 128), 4),
     math.inf: _Tiles((64, 128), (32, 128), 2),
 }
 WEIGHT_BYTES = 16 << 10  # the most that a program reads at a time
-
-
-@triton.jit
-def _find_tokens(
-    by_slot: SortedTokens, SLOTS: tl.constexpr, BLOCK_M: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """As `find_tile`, for this program."""
-    if BLOCK_M == 1:
-        slot, real = tl.load(by_slot.slots + tl.program_id(0)), tl.full([1], True, tl.int1)
-        token = tl.full([1], tl.program_id(0), tl.int64)
-    else:
-        slot, token, real = find_tile(by_slot.order, by_slot.counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
-    return slot, token, real
-
-
-@triton.jit
-def _project(x: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + x @ weights.T`."""
-    if x.shape[0] == 1:
-        total += tl.sum(x.to(tl.float32) * weights.to(tl.float32), axis=1)[None, :]
-    else:
-        total = tl.dot(x.to(weights.dtype), weights.T, total, input_precision="ieee")
-    return total
 
 
 @triton.jit
@@ -90,7 +66,7 @@ def _shrink(
 ) -> None:
     """One program for a tile of tokens, one projection and one `SHARE` of the inputs."""
     release(CHAINED)
-    slot, token, real = _find_tokens(by_slot, SLOTS, BLOCK_M)
+    slot, token, real = find_tile(by_slot.order, by_slot.counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
     if (slot == 0) | (slot > SLOTS):
         wait(CHAINED)
         return
@@ -100,10 +76,10 @@ def _shrink(
     wait(CHAINED)
 
     x += token * X_STRIDE
-    total = _project(_inputs(x, real, begin, INPUTS, BLOCK_K), weights, tl.zeros([BLOCK_M, BLOCK_R], tl.float32))
+    total = tl.dot(_inputs(x, real, begin, INPUTS, BLOCK_K), weights.T, input_precision="ieee")
     for first in range(BLOCK_K, SHARE, BLOCK_K):
         weights = _inputs(rows, rank < RANK, begin + first, INPUTS, BLOCK_K)
-        total = _project(_inputs(x, real, begin + first, INPUTS, BLOCK_K), weights, total)
+        total = tl.dot(_inputs(x, real, begin + first, INPUTS, BLOCK_K), weights.T, total, input_precision="ieee")
     place = (token * PROJECTIONS + projection) * SPLITS + split
     tl.store(low + place[:, None] * BLOCK_R + rank[None, :], total, mask=real[:, None])
 
@@ -129,7 +105,7 @@ def _add_term(total: tl.tensor, low: tl.tensor, real: tl.tensor, weights: tl.ten
     split, rank = tl.arange(0, triton.next_power_of_2(SPLITS))[None, :, None], tl.arange(0, weights.shape[1])
     cells = low[:, None, None] + split * weights.shape[1] + rank[None, None, :]
     parts = tl.load(cells, mask=real[:, None, None] & (split < SPLITS), other=0.0)
-    return _project(tl.sum(parts, axis=1), weights, total.to(tl.float32))
+    return tl.dot(tl.sum(parts, axis=1).to(weights.dtype), weights.T, total.to(tl.float32), input_precision="ieee")
 
 
 @triton.jit
@@ -154,7 +130,7 @@ def _expand(
     release(CHAINED)
     GATED: tl.constexpr = ACTIVATION is not None
     OUTPUTS: tl.constexpr = BOUNDS[PROJECTIONS]
-    slot, token, real = _find_tokens(by_slot, SLOTS, BLOCK_M)
+    slot, token, real = find_tile(by_slot.order, by_slot.counts, tl.program_id(0), 1 + SLOTS, BLOCK_M)
     if (slot < (0 if GATED else 1)) | (slot > SLOTS):
         wait(CHAINED)
         return
@@ -178,7 +154,7 @@ def _expand(
 
 
 def sort_tokens(own_slots: Tensor, slots: int) -> SortedTokens:
-    return SortedTokens(own_slots, *sort_by(own_slots, 1 + slots))
+    return SortedTokens(*sort_by(own_slots, 1 + slots))
 
 
 def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: SortedTokens, gated: bool) -> Tensor:
@@ -187,7 +163,7 @@ def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: Sorte
     tiles, block_r = next(each for most, each in TILES.items() if len(x) <= most), max(triton.next_power_of_2(rank), 16)
     longest = max(WEIGHT_BYTES // (block_r * x.element_size()), 16)
     splits = min(triton.cdiv(inputs, tiles.shrink[1]), tiles.splits)
-    most_tiles = SortedPairs(1 + slots, tokens.order, tokens.counts).most_tiles
+    most_tiles = SortedPairs(1 + slots, *tokens).most_tiles
     shape = {"SPLITS": splits, "SLOTS": slots, "PROJECTIONS": projections, "RANK": rank, "BLOCK_R": block_r}
     shape |= chained(x.device)
 

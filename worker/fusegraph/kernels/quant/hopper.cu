@@ -96,7 +96,8 @@ INLINE void sum_tile(const Share& share, Ring<STAGES>& ring, float (&sums)[SUMS]
         UNROLL for (int turn = 0; turn < 2; ++turn) {
             UNROLL for (int i = 0; i < 4 * AT_ONCE; ++i) {
                 const int k = turn * AT_ONCE + i / 4, half = i % 2, place = k % OF_CHUNK * 2 + i / 2 % 2;
-                weights[turn][i] = decode(words[k / OF_CHUNK][half], place, load_group(ring.stage, half, 16 * k / GROUP));
+                const Group group = load_group(ring.stage, half, 16 * k / GROUP);
+                weights[turn][i] = decode(words[k / OF_CHUNK][half], place, group);
             }
             pin(weights[turn]);
             pin(target);
@@ -175,7 +176,7 @@ INLINE void join_splits(const Share& share, const Epilogue& epilogue, const floa
         }
         epilogue.store(turn * SPLITS + share.split, total);
     }
-    wait_for_cluster();  // the card faults if a block ends while what it has sent is under way
+    wait_for_cluster();  // no block ends while what it has sent is under way
 }
 
 INLINE void consume(const Share& share, const Weight& weight) {
@@ -199,8 +200,8 @@ hopper_weight_only_gemm(const __grid_constant__ TensorMap x, const __grid_consta
                         const __grid_constant__ Operands given, const __grid_constant__ Weight weight) {
     begin(given, SPLITS * turns_of(blockIdx.x % SPLITS) * TURN_BYTES);
     const Share share(given);
+    const Maps maps{codes, scales, zeros};
     run<ENGINE_BYTES>(
-        share, x,
-        [&](int stage, int step, const Tile& tile) { copy_weights(given, weight, {codes, scales, zeros}, stage, step, tile); },
+        share, x, [&](int stage, int step, const Tile& tile) { copy_weights(given, weight, maps, stage, step, tile); },
         [&] { consume(share, weight); });
 }
