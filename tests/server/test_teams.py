@@ -147,7 +147,7 @@ def test_spans_for_the_phases_join_the_callers_trace(server, receiver):
     ]
     assert all(each.start_time_unix_nano < each.end_time_unix_nano <= request.end_time_unix_nano for each in phases)
     assert all(first.end_time_unix_nano == second.start_time_unix_nano for first, second in pairwise(phases))
-    assert attributes(receiver.exports[0].resource_spans[0].resource)["service.name"] == "fusegraph"
+    assert {attributes(resource)["service.name"] for resource, _ in receiver.received()} == {"fusegraph"}
 
 
 def test_no_log_line_label_or_span_holds_a_prompt_a_key_or_a_sessions_id(server, receiver):
@@ -159,7 +159,7 @@ def test_no_log_line_label_or_span_holds_a_prompt_a_key_or_a_sessions_id(server,
     assert send(server, "c6", route="/secret").status_code == 404
     assert server.logged("c4")["route"] == "/v1/sessions/{id}/reset"
     assert server.logged("c6") and receiver.spans(f"{'c6':0>32}", 1)
-    for text in server.log, server.http.get("/metrics").text, str(receiver.exports):
+    for text in server.log, server.http.get("/metrics").text, str(receiver.received()):
         assert "ada" in text and "secret" not in text
 
 
