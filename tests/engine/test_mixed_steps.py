@@ -120,10 +120,8 @@ def test_a_round_that_would_crowd_the_prompts_out_has_its_own_pass(model):
     ("batch", "prefill", "max_steps"), [(256, 4096, 0), (256, 4096, 4), (1024, 16384, 8), (3, 5, 2), (8, 1, 0)]
 )
 def test_every_planned_mixed_step_has_a_captured_shape(batch, prefill, max_steps):
-    shapes, budget = (
-        CaptureSizes(batch, prefill, DraftCounts(max_steps), BeamLimits(), padded=True),
-        TokenBudget(prefill, speculates=max_steps > 0),
-    )
+    budget = TokenBudget(prefill, speculates=max_steps > 0)
+    shapes = CaptureSizes(batch, budget, DraftCounts(max_steps), BeamLimits(), padded=True)
     captured = set(shapes.all)
     for rows, steps in product(range(1, batch + 1, 1 + batch // 100), range(max_steps + 1)):
         own = rows * (steps + 1)

@@ -11,6 +11,7 @@ from fusegraph.core.draft_counts import DraftCounts
 from fusegraph.core.request import Sampling
 from fusegraph.core.settings import BeamLimits, Mtp
 from fusegraph.core.step_plan import Chunk, StepPlan
+from fusegraph.core.token_budget import TokenBudget
 from fusegraph.runner.graphs.capture_sizes import CaptureSizes
 from fusegraph.runner.graphs.shapes import PackedStep
 from fusegraph.scheduler.spec_decode import Speculation
@@ -129,7 +130,7 @@ def test_with_the_ffn_elsewhere(tiny):
 @pytest.mark.parametrize(("max_steps", "spread"), [(4, 1), (4, 4), (15, 2), (16, 4)])
 def test_every_fitted_plan_has_a_captured_shape(max_steps, spread):
     counts = DraftCounts(max_steps, min(10, max_steps), spread)
-    shapes = CaptureSizes(256, 4096, counts, BeamLimits(), padded=True)
+    shapes = CaptureSizes(256, TokenBudget(4096, speculates=True), counts, BeamLimits(), padded=True)
     speculation, captured = Speculation(Mtp(), "Ngram", counts, shapes.row_bucket, False), set(shapes.all)
     for rows, steps, average in product((1, 5, 17, 64, 65, 256), range(max_steps + 1), (None, 1, 3, 7)):
         for chunks in ([], [Chunk(1, 0, 100)]) if average is None or average < steps else ():

@@ -21,6 +21,7 @@ from fusegraph.kernels.tuning.cards import H100
 from fusegraph.kernels.tuning.delta import usual_chunk_tile
 from fusegraph.kernels.tuning.experts import HOPPER_TILES, usual_expert_tile
 from fusegraph.kernels.tuning.hopper_tiles import waves
+from fusegraph.kernels.tuning.tables import SIXTEEN_BIT
 from tests.support.cards import CARDS
 
 ONE_ROW, FEW_ROWS = Tile(2, 128, 4, 1), Tile(32, 64, 4, 3)
@@ -83,17 +84,17 @@ def test_the_scan_of_a_sequence_is_one_wave_wherever_it_has_room_for_three_stage
         (torch.float16, torch.float16, True),
         (torch.float32, torch.float32, False),
         (torch.bfloat16, torch.float16, False),
-        (torch.bfloat16, torch.float8_e4m3fn, False),
+        (torch.float16, torch.float8_e4m3fn, False),
         (torch.float16, torch.int8, False),
     ],
     ids=str,
 )
-def test_the_shipped_choices_serve_both_16_bit_types_and_no_other(activations, stored, measured):
+def test_a_choice_for_16_bits_serves_both_such_types_and_no_other(activations, stored, measured):
     h100, types = tuning.of_gpu("NVIDIA H100 80GB HBM3"), tuning.types_of(activations, stored)
     assert any(h100.tiles.values()) and h100.hopper_attention
     for gemm, tile in h100.tiles.items():
         assert h100.tile(gemm._replace(types=types)) == (tile if measured else None)
-    for load, tile in h100.attention.items():
+    for load, tile in (each for each in h100.attention.items() if each[0].types == SIXTEEN_BIT):
         assert h100.attention_tile(load._replace(types=types)) == (tile if measured else None)
         assert h100.attends_on_hopper(load._replace(types=types)) == (measured and load in h100.hopper_attention)
 

@@ -8,16 +8,21 @@ import socket
 import statistics
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Mock
+from transformers import AutoTokenizer
 
+from fusegraph.cli.bench.peer_command import add_tokenizer, filled_in
 from fusegraph.cli.bench.remote import RemoteTarget
 from fusegraph.cli.bench.scenarios import Trace
 from fusegraph.cli.bench.steady import status_change
 from fusegraph.cli.bench.steady_load import Counted, SteadyLoad, drive
+from fusegraph.core.request import ModelFiles
 from fusegraph.errors import FusegraphError, InvalidSettings
+from fusegraph.text.tokenizer import load_tokenizer
 from tests.server.serving import Server, write_shape
 
 RANDOM = ["--set=model.weights=Random", "--set=gpu.count=0", "--set=memory.kvCacheMiB=8"]
@@ -117,8 +122,29 @@ def test_a_server_and_then_a_peer_are_started_and_measured(bench, tmp_path):
         assert 0 < only["gapMs"]["p50"] <= only["gapMs"]["p99"] and 0 < only["firstTokens"] <= only["sent"]
         assert load["load"] in table
     assert run["status"]["kernels"]["architecture"] == "CPU"
+    assert not (tmp_path / "model" / "tokenizer.json").exists(), "a user's folder is only read"
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
+
+
+def test_a_peer_s_command_gets_each_folder_as_one_word():
+    files, adapters = ModelFiles(Path("/a model"), Path("/draft")), {"x": Path("/1"), "y": Path("/2")}
+    words = filled_in("""serve {model} '{"model": "{draft}"}' {adapters}""", files, adapters)
+    assert words == ["serve", "/a model", '{"model": "/draft"}', "x=/1", "y=/2"]
+    with pytest.raises(InvalidSettings, match=r"has \{draft\}, but mtp.draft.uri is not set"):
+        filled_in("serve {draft}", ModelFiles(files.target), {})
+
+
+def test_transformers_reads_the_tokenizer_that_a_peer_gets_with_a_shape(tmp_path):
+    folder, text = write_shape(tmp_path / "shape", vocab_size=1000, eos_token_id=700), "Hello, wörld"
+    ours = load_tokenizer(folder, 1000).encode(text)
+    add_tokenizer(folder, 1000)
+    theirs = AutoTokenizer.from_pretrained(folder)
+    assert (len(theirs), theirs.encode(text), theirs.decode([*ours, 700], skip_special_tokens=True)) == (
+        1000,
+        ours,
+        text,
+    )
 
 
 @pytest.mark.full

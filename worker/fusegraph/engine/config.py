@@ -84,7 +84,7 @@ class EngineConfig:
         return TokenBudget(sizes.prefill, speculates=self.max_steps > 0, sparsity=sparsity)
 
     def capture_sizes(self, sizes: Sizes, padded: bool) -> CaptureSizes:
-        return CaptureSizes(sizes.batch, sizes.prefill, self.draft_counts, sizes.beam, padded)
+        return CaptureSizes(sizes.batch, self.token_budget(sizes), self.draft_counts, sizes.beam, padded)
 
     def row_layout(self, sizes: Sizes, groups: tuple[PagedGroup, ...]) -> RowLayout:
         return RowLayout(

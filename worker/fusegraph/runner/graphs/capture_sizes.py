@@ -31,13 +31,12 @@ class CaptureSizes:
     """
 
     def __init__(
-        self, max_batch_size: int, max_prefill_tokens: int, drafts: DraftCounts, beam: BeamLimits, padded: bool
+        self, max_batch_size: int, budget: TokenBudget, drafts: DraftCounts, beam: BeamLimits, padded: bool
     ) -> None:
-        self._padded, self._drafts = padded, drafts
+        self._budget, self._drafts, self._padded = budget, drafts, padded
         self._prefill_rows = min(max_batch_size, MAX_PREFILL_ROWS)
         self._rows = buckets.buckets(buckets.ROWS, max_batch_size)
-        self._tokens = buckets.buckets(buckets.TOKENS, max_prefill_tokens)
-        self._budget = TokenBudget(max_prefill_tokens, speculates=drafts.max_steps > 0)
+        self._tokens = buckets.buckets(buckets.TOKENS, budget.max_prefill_tokens)
         self._mixed_rows = buckets.buckets(buckets.MIXED_ROWS, max_batch_size)
         self._searches = buckets.buckets(buckets.SEARCHES, beam.max_requests)
         self._widths = buckets.buckets(buckets.WIDTHS, beam.max_width)
@@ -48,7 +47,7 @@ class CaptureSizes:
         shapes += [FirstPick(searches) for searches in reversed(self._searches)]
         self.all: Sequence[Shape] = sorted(shapes, key=lambda shape: -shape.tokens)
         self.logits_rows = max(LEAST_LOGITS_ROWS, *(shape.logits_rows for shape in shapes))
-        self._scored_tokens = buckets.buckets(buckets.SCORED_TOKENS, max_prefill_tokens)
+        self._scored_tokens = buckets.buckets(buckets.SCORED_TOKENS, budget.max_prefill_tokens)
         self.scoring: Sequence[Shape] = [self._scoring(self._prefill_at(tokens)) for tokens in self._scored_tokens]
 
     def prefill(self, tokens: int, rows: int, scores: bool = False) -> Prefill:
