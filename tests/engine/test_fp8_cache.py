@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer, DynamicCache
+from transformers import AutoTokenizer
 
 from fusegraph.models.layer_factory import LayerFactory
 from fusegraph.runner.prefill import NARROW_TOKENS
@@ -17,7 +17,7 @@ from tests.distributed.tensor_parallel.ranks import running
 from tests.support.beams import searching
 from tests.support.checkpoints import smollm
 from tests.support.engines import answer, drain, generate, greedy, logits_along, random_prompts, start, submit
-from tests.support.oracle import assert_greedy, oracle, oracle_logits
+from tests.support.oracle import assert_greedy, fp8_logits, oracle_logits
 from tests.support.quantized import WEIGHTS, save
 
 FP8 = {"kvCacheMiB": 1, "kvDtype": "fp8"}
@@ -25,23 +25,6 @@ SAMPLING = greedy(12, ignore_eos=True)
 PROMPTS = random_prompts([37, 3, 70])
 MTP = {"steps": 2, "maxSteps": 2}
 OTHER_KINDS = ["qwen3_5_text", "gemma4_text", "gpt_oss", "deepseek_v3"]
-
-
-def rounded(values, scale):
-    return (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-
-
-@torch.no_grad()
-def fp8_logits(folder, prompt, tokens, scales=(1, 1)):
-    """Like `oracle_logits`, through a cache that rounds what it is given."""
-    model = oracle(folder)
-
-    class Rounding(DynamicCache):
-        def update(self, keys, values, *rest, **more):
-            return super().update(rounded(keys, scales[0]), rounded(values, scales[1]), *rest, **more)
-
-    ids = torch.tensor([[*prompt, *tokens[:-1]]])
-    return model(ids, past_key_values=Rounding(config=model.config), use_cache=True).logits[0, len(prompt) - 1 :]
 
 
 def assert_greedy_in_fp8(folder, answers):

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,17 +16,14 @@ from fusegraph.runner.state import host_pool
 from fusegraph.runner.state.cache_pool import by_page
 from tests.distributed.prefill_decode.pair import Pair
 from tests.engine.test_planning import table
-from tests.models.test_combinations import assert_exact, attention_ffn, tensor_parallel
+from tests.models.test_combinations import assert_exact
 from tests.support.checkpoints import blurred, with_native_head
+from tests.support.deployments import alone, attention_ffn, tensor_parallel
 from tests.support.engines import drain, greedy, leave_only, random_prompts, start, submit
 
 FULL = pytest.mark.full
 SCORED = greedy(6, ignore_eos=True, logprobs=0)
 SPEC = {"memory": {"kvCacheMiB": 2, "hostCacheMiB": 16}, "mtp": {"steps": 2, "maxSteps": 2}}
-
-
-def alone(folder, platform, **spec):
-    return closing(start(folder, platform, **spec))
 
 
 def take_turns(engine, folder, scheduler):

@@ -3,17 +3,13 @@
 Each context is several windows long. All of it runs in float32.
 """
 
-from contextlib import closing, contextmanager
-
 import pytest
 
-from tests.distributed.attention_ffn.group import Group
 from tests.distributed.prefill_decode.conftest import over_tcp  # noqa: F401
-from tests.distributed.prefill_decode.pair import Pair
-from tests.distributed.tensor_parallel.ranks import assert_in_step, running
 from tests.models.test_windows_and_latents import FAMILIES, checkpoint
 from tests.support.beams import assert_beams, naive_search, search, searching
 from tests.support.checkpoints import GEMMA4_EXPERTS, WINDOW, blurred, with_native_head
+from tests.support.deployments import alone, attention_ffn, prefill_decode, tensor_parallel
 from tests.support.engines import answer, drain, greedy, random_prompts, start, submit
 from tests.support.oracle import assert_greedy, oracle_logits
 from tests.support.quantized import PLAIN, write_fp8
@@ -25,34 +21,6 @@ COUNT = WINDOW + 6
 SCORED = greedy(COUNT, ignore_eos=True, logprobs=0)
 NATIVE = ("DeepSeek V3", "GLM-4.5")
 SPLIT = ("Mixtral, packed, with a window", "Gemma 4 with experts", "gpt-oss", "DeepSeek V2", *NATIVE)
-
-
-@contextmanager
-def alone(folder, platform, **spec):
-    with closing(start(folder, platform, **spec)) as engine:
-        yield engine
-
-
-@contextmanager
-def tensor_parallel(folder, platform, **spec):
-    with running(folder, platform, **spec) as (engine, probes):
-        yield engine
-        assert_in_step(engine, probes)
-
-
-@contextmanager
-def prefill_decode(folder, platform, **spec):
-    with Pair(folder, platform, role={"minTokens": 8, "onFailure": "Refuse", "checksums": True}, **spec) as pair:
-        yield pair
-        assert pair.counts["received"] >= 4
-
-
-@contextmanager
-def attention_ffn(folder, platform, **spec):
-    with Group(folder, platform, **spec) as group:
-        ffn = group.ffn()
-        yield group.attention(ffn.address)
-        assert ffn.status()["ffn"]["tokens"] > 0
 
 
 def assert_exact(folder, prompts, answers):

@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 
 @cache
@@ -22,6 +22,23 @@ def oracle_logits(folder, prompt, answer, dtype=torch.float32, device="cpu"):
     """The logits that each token of `answer` follows from, in one uncached pass."""
     tokens = torch.tensor([[*prompt, *answer[:-1]]], device=device)
     return oracle(folder, dtype, device)(tokens, use_cache=False).logits[0, len(prompt) - 1 :].float().cpu()
+
+
+def _rounded(values, scale):
+    return (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+@torch.no_grad()
+def fp8_logits(folder, prompt, tokens, scales=(1, 1)):
+    """Like `oracle_logits`, through a cache that rounds what it is given."""
+    model = oracle(folder)
+
+    class Rounding(DynamicCache):
+        def update(self, keys, values, *rest, **more):
+            return super().update(_rounded(keys, scales[0]), _rounded(values, scales[1]), *rest, **more)
+
+    ids = torch.tensor([[*prompt, *tokens[:-1]]])
+    return model(ids, past_key_values=Rounding(config=model.config), use_cache=True).logits[0, len(prompt) - 1 :]
 
 
 def assert_greedy(folder, prompts, answers, count):

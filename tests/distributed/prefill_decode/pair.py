@@ -23,7 +23,7 @@ class Pair(ExitStack):
         self.decode = self._start(spec, Membership(prefill=(self.prefill_connector.address,), secret=SECRET))
         (self.decode_connector,) = self.decode.scheduler.connectors
         self.submit, self.abort, self.status = self.decode.submit, self.decode.abort, self.decode.status
-        self.prefill_runs = True
+        self.scheduler, self.prefill_runs = self.decode.scheduler, True
 
     @property
     def busy(self):
