@@ -90,6 +90,12 @@ def test_what_cannot_be_run_is_refused_from_the_configuration_alone(config, tmp_
         read_config(config_only(tmp_path, config, declared))
 
 
+def test_gpt_oss_is_refused_as_modelopt_exports_it_unless_only_its_cache_is_quantized(tmp_path):
+    read_config(config_only(tmp_path, SHAPES["gpt-oss-20b"], {"quant_algo": None, "kv_cache_quant_algo": "FP8"}))
+    with pytest.raises(UnsupportedModel, match="ModelOpt's layout of gpt-oss's experts"):
+        read_config(config_only(tmp_path, SHAPES["gpt-oss-20b"], {"quant_algo": "NVFP4"}))
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -219,6 +225,7 @@ def test_ranks_that_would_cut_a_group_too_finely_are_refused(config, tmp_path):
 DECLARED = {
     "FP8 blocks": (FP8_BLOCKS, 1),
     "ModelOpt FP8": ({"quant_algo": "FP8", "ignore": ["lm_head"]}, 1),
+    "ModelOpt FP8, weights only": ({"quant_algo": "W8A16_FP8"}, 1),
     "NVFP4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 1 / 2 + 1 / 16),
     "CT NVFP4": (compressed("nvfp4-pack-quantized", type="float", group_size=16), 1 / 2 + 1 / 16),
     "MXFP4": (compressed("mxfp4-pack-quantized", type="float"), 1 / 2 + 1 / 32),

@@ -12,7 +12,17 @@ from tests.distributed.tensor_parallel.test_shares import ASKED, assert_same, on
 from tests.support.checkpoints import GEMMA4_EXPERTS, with_native_head
 from tests.support.engines import CHEAP_PLATFORMS, answer, logits_along, random_prompts, start
 from tests.support.oracle import oracle_logits
-from tests.support.quantized import EXPERT_WIDTHS, HYBRID_WIDTHS, PLAIN, WEIGHTS, WIDTHS, WRITERS, save, write_fp8
+from tests.support.quantized import (
+    EXPERT_WIDTHS,
+    HYBRID_WIDTHS,
+    PLAIN,
+    WEIGHTS,
+    WIDTHS,
+    WRITERS,
+    save,
+    write_fp8,
+    write_modelopt,
+)
 
 FULL = pytest.mark.full
 (PROMPT,) = random_prompts([30])
@@ -40,11 +50,21 @@ def assert_two_ranks_agree(folder, tmp_path, **spec):
         pytest.param("mixtral", WIDTHS, "CT INT4 zeros", marks=FULL),
         pytest.param("gemma3", WIDTHS, "CT INT4", marks=FULL),
         pytest.param("gemma4", WIDTHS, "ModelOpt NVFP4", marks=FULL),
+        pytest.param("gemma4", WIDTHS | GEMMA4_EXPERTS | {"moe_intermediate_size": 32}, "ModelOpt NVFP4", marks=FULL),
+        pytest.param("deepseek_v3", DEEPSEEK, "ModelOpt NVFP4", marks=FULL),
         pytest.param("qwen3_5", HYBRID_WIDTHS, "ModelOpt mixed", marks=FULL),
     ],
 )
 def test_other_names_and_latent_attention(tiny, tmp_path, architecture, config, kind):
     quantized, dequantized = WRITERS[kind](tiny(architecture, **config), tmp_path)
+    assert_logits(start(quantized), dequantized)
+    assert_two_ranks_agree(quantized, tmp_path)
+
+
+@FULL
+def test_modelopt_s_blocks_whose_scales_have_four_dimensions(tiny, tmp_path):
+    source = tiny("qwen3", hidden_size=256, intermediate_size=384, head_dim=64, initializer_range=0.05)
+    quantized, dequantized = write_modelopt(source, tmp_path, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG")
     assert_logits(start(quantized), dequantized)
     assert_two_ranks_agree(quantized, tmp_path)
 

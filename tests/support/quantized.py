@@ -21,6 +21,11 @@ from torch.nn import functional
 from tests.support.checkpoints import smollm
 from tests.support.packages import installed
 
+AUTO_ROUND = "auto-round==0.16.1", "accelerate==1.16.0", "py-cpuinfo==9.0.0"
+MODELOPT = (
+    *("nvidia-modelopt==0.49.0", "accelerate==1.16.0", "omegaconf==2.4.0"),
+    *("pulp==3.3.2", "nvidia-ml-py==13.620.70", "scipy==1.17.1"),
+)
 WEIGHTS = "model.safetensors"
 # As in published checkpoints: the head, routers, gates and the vision tower.
 PLAIN = r".*(head|\.(gate|shared_expert_gate|in_proj_[ab]|fc|eh_proj))|.*(visual|vision|multi_modal).*"
@@ -133,41 +138,24 @@ def _calibrate(layer):
     return fake_quantize(weight, layer.weight_scale, layer.weight_zero_point, numbers, global_scale=overall)
 
 
-def write_modelopt(source, out, algorithms, ignore=(f"re:({PLAIN})$",)):
-    """`algorithms` has a quant_algo for each target. Several make it MIXED_PRECISION."""
-    presets = {"FP8": "FP8", "NVFP4": "NVFP4A16", "W4A16_NVFP4": "NVFP4A16"}
-    groups = {target: (presets[algorithm], {}) for target, algorithm in algorithms.items()}
-    quantized, dequantized = write_compressed(source, out, groups, ignore)
-    tensors, layers = {}, {}
-    for name, each in load_file(quantized / WEIGHTS).items():
-        module, _, suffix = name.rpartition(".")
-        if suffix == "weight_global_scale":
-            tensors[f"{module}.weight_scale_2"] = 1 / each.squeeze()
-        else:
-            tensors[name.removesuffix("_packed")] = each.squeeze() if suffix.endswith("_scale") else each
-        if suffix == "weight_scale":
-            layers[module] = {"quant_algo": "W4A16_NVFP4" if each.dtype == torch.float8_e4m3fn else "FP8"}
-    algorithm, *more = set(algorithms.values())
-    declared = {"quant_algo": algorithm, "exclude_modules": ["lm_head", "*.in_proj_[ab]", "model.visual*"]}
-    if more:
-        declared = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
-    (quantized / WEIGHTS).unlink()  # it is still mapped
-    save(source, quantized, tensors)
-    (quantized / "hf_quant_config.json").write_text(json.dumps({"quantization": declared}))
-    return quantized, dequantized
-
-
-def write_rounded(source, out, kind, **options):
-    home = installed("auto-round==0.16.1", "accelerate==1.16.0", "py-cpuinfo==9.0.0")
-    program = Path(__file__).with_name("write_with_auto_round.py")
-    command = [sys.executable, "-P", program, source, smollm(), out, kind, json.dumps(options)]
+def _run_writer(name, packages, source, out, *arguments):
+    """The program of that name writes the folder `quantized`, and the file of the weights that it stands for."""
+    command = [sys.executable, "-P", Path(__file__).with_name(name), source, out, *arguments]
     out.mkdir(exist_ok=True)
-    path = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(installed(*packages)), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(command, cwd=out, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (config,) = (out / "quantized").rglob("config.json")
     rounded = load_file(out / "rounded.safetensors")
     return config.parent, save(source, out / "float", {name: rounded[name] for name in load_file(source / WEIGHTS)})
+
+
+def write_modelopt(source, out, preset, in_nvfp4=()):
+    return _run_writer("write_with_modelopt.py", MODELOPT, source, out, preset, json.dumps(in_nvfp4))
+
+
+def write_rounded(source, out, kind, **options):
+    return _run_writer("write_with_auto_round.py", AUTO_ROUND, source, out, smollm(), kind, json.dumps(options))
 
 
 def writers(group=32, block=64):
@@ -179,7 +167,6 @@ def writers(group=32, block=64):
     # Each GEMM of attention, and the gate and `up`, then joins projections of two schemes.
     mixed = {"re:.*[kv]_proj$": ("FP8_DYNAMIC", {}), "re:.*[^.]\\.mlp\\.up_proj$": ("NVFP4A16", {})}
     mixed |= {"re:.*down_proj$": ("MXFP4A16", {}), "Linear": ("W4A16", {"group_size": group})}
-    feed_forward = {"re:.*(lm_head|(gate|up|down)_proj)$": "W4A16_NVFP4"}
     return {
         "fp8 blocks": partial(write_fp8, block=(block, block)),
         "fp8 tensor": partial(write_fp8, scale="weight_scale"),
@@ -192,11 +179,10 @@ def writers(group=32, block=64):
         "CT NVFP4": compressed("NVFP4"),
         "CT MXFP4": compressed("MXFP4A16"),
         "CT mixed": partial(write_compressed, groups=mixed, ignore=["re:.*\\.gate$", "re:.*layers.1.*o_proj$"]),
-        "ModelOpt FP8": partial(write_modelopt, algorithms={"Linear": "FP8"}),
-        "ModelOpt NVFP4": partial(write_modelopt, algorithms={"Linear": "NVFP4"}),
-        "ModelOpt mixed": partial(
-            write_modelopt, algorithms=feed_forward | {"re:.*([qkvo]_proj|qkv|_z)$": "FP8"}, ignore=[]
-        ),
+        "ModelOpt FP8": partial(write_modelopt, preset="FP8_DEFAULT_CFG"),
+        "ModelOpt FP8 channel": partial(write_modelopt, preset="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+        "ModelOpt NVFP4": partial(write_modelopt, preset="NVFP4_DEFAULT_CFG"),
+        "ModelOpt mixed": partial(write_modelopt, preset="FP8_DEFAULT_CFG", in_nvfp4=["*mlp*_proj*"]),
         "GPTQ": partial(write_rounded, kind="auto_gptq", group_size=block, sym=True),
         "GPTQ zeros": partial(write_rounded, kind="auto_gptq", group_size=block, sym=False),
         "AWQ": partial(write_rounded, kind="auto_awq", group_size=group, sym=False),

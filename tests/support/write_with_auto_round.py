@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def main(source, tokenizer, out, kind, options):
+def main(source, out, tokenizer, kind, options):
     sys.modules["datasets"] = MagicMock(__spec__=MagicMock())  # rounding to the nearest needs no calibration data
     gc.collect = lambda *generation: 0  # it collects several times for each layer, which takes most of its time
     from auto_round import AutoRound

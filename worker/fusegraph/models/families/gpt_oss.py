@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fusegraph.kernels.activation.reference import clamped_silu
 from fusegraph.layers.moe import Router
-from fusegraph.models.config import BlockSpec
+from fusegraph.models.config import BlockSpec, ModelConfig
 from fusegraph.models.families.base import FULL_ATTENTION, SLIDING_ATTENTION, ModelFamily
 from fusegraph.models.formats.experts import ExpertLayout
 from fusegraph.models.layer_factory import LayerFactory
@@ -57,6 +57,14 @@ class GptOss(ModelFamily):
         layout = ExpertLayout(activation, bias=True, interleaved=True, transposed=True)
         experts = GptOssMoeSpec(count, chosen, self.mlp().size, renormalize=True, layout=layout)
         return BlockSpec(replace(attention, sinks=True), experts)
+
+    def config(self, ends: list[int]) -> ModelConfig:
+        config = super().config(ends)
+        if (quantization := config.quantization) is not None and quantization.schemes:
+            self.refuse(
+                quantization.method == "modelopt", "ModelOpt's layout of gpt-oss's experts; serve those in MXFP4"
+            )
+        return config
 
     def usual_layer_type(self, layer: int) -> str:
         return FULL_ATTENTION if layer % 2 else SLIDING_ATTENTION

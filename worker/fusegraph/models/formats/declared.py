@@ -40,7 +40,7 @@ def read_quantization(declared: dict[str, Any] | None, path: Path) -> Quantizati
     if method not in METHODS:
         raise _unsupported(path, f"the quant_method {method!r}; {', '.join(METHODS)} are")
     quantization = parse(METHODS[method], declared | {"path": path}, path).quantization()
-    return replace(quantization, stored=tensor_names(path.parent))
+    return replace(quantization, method=method, stored=tensor_names(path.parent))
 
 
 def _unsupported(path: Path, what: str) -> UnsupportedModel:
@@ -307,6 +307,7 @@ MODELOPT_ALGORITHMS = {
     "FP8": schemes.fp8(TENSOR),
     "FP8_PER_CHANNEL_PER_TOKEN": schemes.fp8(CHANNEL),
     "FP8_PB_WO": schemes.fp8((128, 128), fp8_inputs=False),
+    "W8A16_FP8": schemes.fp8(TENSOR, fp8_inputs=False),
     "NVFP4": schemes.MODELOPT_NVFP4,
     "W4A16_NVFP4": schemes.MODELOPT_NVFP4,
 }

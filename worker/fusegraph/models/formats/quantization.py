@@ -39,6 +39,7 @@ class Quantization:
 
     schemes: tuple[tuple[Modules, Scheme], ...]  # the first that has a module counts
     ignored: Modules = Modules()
+    method: str | None = None  # the checkpoint's `quant_method`
     stored: frozenset[str] = frozenset()  # the names of the checkpoint's tensors, if they are known
     # Tensors that are not loaded because they should say nothing: a glob pattern -> whether one is as assumed.
     assumed: Mapping[str, Callable[[Tensor], bool]] = field(default_factory=dict)
@@ -69,7 +70,7 @@ def fp8_at_load(declared: Quantization | None) -> Quantization:
     """What `model.quantization: FP8` makes of a checkpoint's own quantization."""
     if declared is None or not declared.schemes:
         ignored = Modules(patterns=(PLAIN_AT_LOAD,))
-        return Quantization(((EVERY_MODULE, AT_LOAD),), ignored, declared.stored if declared else frozenset())
+        return Quantization(((EVERY_MODULE, AT_LOAD),), ignored, stored=declared.stored if declared else frozenset())
     if declared.name != Encoding.FP8:
         raise InvalidSettings(
             f"model.quantization is FP8, but the checkpoint is already quantized to {declared.name}. "
