@@ -106,8 +106,7 @@ def test_training_in_bfloat16_learns_a_batch(target, kind, device):
         tokens = torch.cat([tokens, best[:, None]], 1)
     batches = make_batches([Example(each[:4], each[4:]) for each in tokens.tolist()], 3, 1000, device)
     head = new_head(kind, target, teacher, batches[0], 3)
-    epochs = 150 if kind is TrainableDFlash else 60  # its masks learn of the anchor only through attention
-    trainer = Trainer(head, teacher, torch.arange(300, device=device), Recipe(epochs=epochs, learning_rate=0.01))
+    trainer = Trainer(head, teacher, torch.arange(300, device=device), Recipe(epochs=150, learning_rate=0.01))
     assert trainer.estimate(batches)[0] < 1.2
     trainer.fit(batches, batches, lambda done, total: None)
     assert trainer.estimate(batches)[0] > 2.5
