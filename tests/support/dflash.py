@@ -148,12 +148,16 @@ class AuthorsHead:
     def model_type(self):
         return authors_module().DFlashDraftModel
 
+    def embed(self, block):
+        """With Gemma's scale, as in the package's MLX model. Its torch model is not for Gemma."""
+        return self.target.get_input_embeddings()(block)
+
     @torch.no_grad()
     def chain(self, tokens, features, steps):
         block = torch.tensor([[tokens[-1]] + [MASK] * (steps + self.first_draft - 1)])
         hidden = self.model(
             position_ids=torch.arange(len(features) + block.shape[1])[None],
-            noise_embedding=self.target.get_input_embeddings().weight[block] * self.scale,
+            noise_embedding=self.embed(block) * self.scale,
             target_hidden=features[None],
         )[:, self.first_draft :]
         return self.choose(self.target.lm_head(hidden), hidden, block[:, :1])
@@ -170,6 +174,9 @@ class SpecForgeDSpark(AuthorsHead):
 
     def model_type(self):
         return specforge_module().DSparkDraftModel
+
+    def embed(self, block):
+        return self.target.get_input_embeddings().weight[block]
 
     def choose(self, logits, hidden, anchor):
         head = self.model.markov_head

@@ -12,9 +12,9 @@ from fusegraph.errors import UnsupportedModel
 from fusegraph.runner.spec_decode.dflash import DFlashDrafter
 from fusegraph.runner.spec_decode.pickers import GreedyPicker
 from tests.distributed.prefill_decode.pair import Pair
-from tests.support.dflash import WINDOWED, AuthorsHead, DeepSpecDSpark, SpecForgeDSpark, SpeculatorsHead
-from tests.support.eagle import trained_head
-from tests.support.eagle_rounds import chains, start_drafting, wrong_rounds
+from tests.support.dflash import MASK, WINDOWED, AuthorsHead, DeepSpecDSpark, SpecForgeDSpark, SpeculatorsHead
+from tests.support.eagle import edit_config, trained_head
+from tests.support.eagle_rounds import chains, recorded_logits, start_drafting, wrong_rounds
 from tests.support.engines import CHEAP_PLATFORMS, answer, drain, generate, greedy, random_prompts, start, submit
 from tests.support.mixed_steps import mixed, staggered
 from tests.support.oracle import assert_greedy
@@ -64,6 +64,27 @@ def test_draft_logits_and_confidence_are_those_of_the_layouts_package(target, tm
     *_, last_logits = next(chains(target, head, prompts[1], answers[1], head.steps))
     expected = last_logits.softmax(1).amax(1) if head.confidence is None else head.confidence.sigmoid()
     assert (torch.stack(chances) - expected).abs().amax(1).min() < 1e-4
+
+
+def assert_drafts_as(head, target):
+    prompts = random_prompts([21], vocab=12)
+    with recorded_logits() as logits:
+        answers = answer(start_drafting(target, "eager", head.folder, head.steps), prompts, greedy(8, ignore_eos=True))
+    assert wrong_rounds(target, head, prompts, answers, head.steps, logits) == []
+
+
+@pytest.mark.parametrize("kind", [AuthorsHead, pytest.param(SpeculatorsHead, marks=pytest.mark.full)])
+def test_a_head_for_gemma_has_its_embedding_s_scale_only_if_it_was_trained_with_that(tiny, tmp_path, kind):
+    gemma = tiny("gemma3_text", vocab_size=12, num_hidden_layers=8, layer_types=None)
+    assert_drafts_as(kind(gemma, tmp_path), gemma)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_vllm_s_keys_for_a_window_and_its_mask(target, tmp_path, causal):
+    head = AuthorsHead(target, tmp_path, WINDOWED | {"layer_types": ["sliding_attention"] * 2, "is_causal": causal})
+    keys = {"mask_token_id": MASK, "use_swa": True, "swa_window_size": 9} | ({"causal": True} if causal else {})
+    edit_config(tmp_path, layer_types=None, sliding_window=None, is_causal=None, dflash_config=keys)
+    assert_drafts_as(head, target)
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +168,8 @@ def test_more_steps_than_a_block_holds_draft_the_block(target, tmp_path):
     [
         ({"architectures": ["DFlash2DraftModel"]}, "Auto", "kind 'DFlash2DraftModel'"),
         ({"dflash_config": {"mask_token_id": 1, "projector_type": "domino"}}, "Auto", "projector_type 'domino'"),
+        ({"dflash_config": {"mask_token_id": 1, "attention_value_scale": 0.7}}, "Auto", "attention_value_scale 0.7"),
+        ({"is_neox_style": False}, "Auto", "is_neox_style False"),
         ({"dflash_config": {}}, "Auto", "mask_token_id"),
         ({"dflash_config": {"mask_token_id": 4}}, "Auto", "mask token 4"),
         ({"dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 8]}}, "Auto", r"layers \[1, 9\]"),

@@ -44,7 +44,7 @@ class CausalLM:
         make = make or LayerFactory(config, parameters, ops, positions, width)
         self.embedding = parameters.stacked({EMBEDDING: config.vocab_size}, config.hidden_size)
         # Rounded to the model's type, as it was in training.
-        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=parameters.dtype, device="cpu").item()
+        self.embedding_scale = torch.tensor(config.embedding_scale, dtype=parameters.dtype, device="cpu").item()
         self.blocks = [make.block(BLOCKS, layer) for layer in range(config.num_layers)]
         self.norm = make.after_block(BLOCKS, config.num_layers - 1, make.norm("model.norm"))
         parameters.prefixes |= config.prefixes
@@ -105,7 +105,7 @@ class CausalLM:
 
     def _embed(self, batch: Batch) -> Tensor:
         embedded = self.embedding.index_select(0, batch.token_ids)
-        return embedded if self._embedding_scale == 1 else embedded.mul_(self._embedding_scale)
+        return embedded if self.embedding_scale == 1 else embedded.mul_(self.embedding_scale)
 
     def _record_aux(
         self, features: Tensor, aux_layers: Sequence[int], layer: int, residual: Tensor, update: Tensor | None

@@ -101,12 +101,13 @@ def eagle3_for(target: dict[str, Any]) -> dict[str, Any]:
 
 def dflash_for(target: dict[str, Any]) -> dict[str, Any]:
     """A DFlash head as its authors publish them: five layers of the target's width, and blocks of 16."""
+    depth = target["num_hidden_layers"]
     return target | {
         "architectures": ["DFlashDraftModel"],
         "num_hidden_layers": 5,
-        "num_target_layers": target["num_hidden_layers"],
+        "num_target_layers": depth,
         "block_size": 16,
-        "dflash_config": {"mask_token_id": 0},
+        "dflash_config": {"mask_token_id": 0, "target_layer_ids": [1 + round(at * (depth - 4) / 4) for at in range(5)]},
     }
 
 

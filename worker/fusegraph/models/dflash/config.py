@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fusegraph.errors import UnsupportedModel
 from fusegraph.models.config import ModelConfig
@@ -14,6 +14,15 @@ from fusegraph.models.loader.json_files import parse
 SPECULATORS_TYPES = ("dflash", "dspark")
 ARCHITECTURES = ("DFlashDraftModel", "DSparkDraftModel", "Qwen3DSparkModel")
 SLIDING = "sliding_attention"
+# Keys by which some heads compute otherwise, with the one value of each that is supported.
+ONLY_VALUES = {
+    "output_multiplier": 1,
+    "logit_scale": 1,
+    "attention_value_scale": 1,
+    "is_neox_style": True,
+    "use_aux_hidden_state": True,
+    "projector_type": "dspark",
+}
 
 
 class _Keys(BaseModel):
@@ -28,8 +37,9 @@ class _Keys(BaseModel):
     sample_from_anchor: bool | None = None
     projector_type: str | None = None
     input_embedding_scale: PositiveFloat = 1.0
-    output_multiplier: float = 1.0
-    is_causal: bool | None = None
+    is_causal: bool | None = Field(None, validation_alias=AliasChoices("is_causal", "causal"))
+    use_swa: bool = False  # all layers have the window, if `layer_types` gives it to none
+    swa_window_size: PositiveInt | None = None
     sliding_window_non_causal: bool = False
     markov_rank: NonNegativeInt = 0
     markov_head_type: Literal["vanilla", "gated", "rnn"] = "vanilla"
@@ -64,6 +74,7 @@ class DFlashConfig:
     mask_token_id: int
     anchor_drafts: bool  # each token of a block predicts the next. Otherwise each mask predicts its own
     embedding_scale: float
+    embeds_as_target: bool  # it also has the target's own scale, as in Gemma
     draft_vocab_size: int
     markov_rank: int  # 0 for no Markov head
     markov_head_type: str
@@ -89,10 +100,12 @@ def read_dflash(content: dict[str, Any], path: Path, stored: frozenset[str]) -> 
     speculators = "speculators_model_type" in content
     kind = _kind(content, path, speculators)
     nested = content.get("dflash_config")
-    keys = parse(_Keys, content | (nested if isinstance(nested, dict) else {}), path)
-    if keys.projector_type not in (None, "dspark") or keys.output_multiplier != 1:
-        found = f"the projector_type {keys.projector_type!r}" if keys.projector_type else "an output_multiplier"
-        raise UnsupportedModel(f"{path} asks for what is not supported: {found}.")
+    given = content | (nested if isinstance(nested, dict) else {})
+    if other := [
+        f"the {key} {given[key]!r}" for key, only in ONLY_VALUES.items() if given.get(key) not in (None, only)
+    ]:
+        raise UnsupportedModel(f"{path} asks for what is not supported: {', '.join(other)}.")
+    keys = parse(_Keys, given, path)
     dspark = "dspark" in kind.lower() or keys.projector_type == "dspark" or keys.markov_rank > 0
     of_layers = content.get("transformer_layer_config") if speculators else content
     if not isinstance(of_layers, dict):
@@ -113,6 +126,7 @@ def read_dflash(content: dict[str, Any], path: Path, stored: frozenset[str]) -> 
         mask_token_id=keys.mask_token_id,
         anchor_drafts=dspark if keys.sample_from_anchor is None else keys.sample_from_anchor,
         embedding_scale=keys.input_embedding_scale,
+        embeds_as_target=not (speculators or dspark),  # DFlash's authors train so. The others read the bare matrix
         draft_vocab_size=keys.draft_vocab_size or layers.vocab_size,
         markov_rank=keys.markov_rank,
         markov_head_type=keys.markov_head_type,
@@ -162,9 +176,10 @@ def _layers(
     kinds = windows.layer_types or ["full_attention"] * plain.num_layers
     if len(kinds) != plain.num_layers:
         raise UnsupportedModel(f"{path} has {len(kinds)} layer_types for {plain.num_layers} layers.")
+    size, everywhere = keys.swa_window_size or windows.sliding_window, keys.use_swa and SLIDING not in kinds
     blocks, masks = [], []
     for block, kind in zip(plain.blocks, kinds, strict=True):
-        window = windows.sliding_window if kind == SLIDING else None
+        window = size if kind == SLIDING or everywhere else None
         if speculators:  # its window holds that many tokens before the anchor
             window = window and window + 1
             masks.append(BlockMask(causal=bool(window) and not keys.sliding_window_non_causal, from_anchor=True))

@@ -28,6 +28,7 @@ class DFlashHead:
         self._embedding = (
             parameters.stacked({EMBEDDING: vocab}, size) if EMBEDDING in config.stored else target.embedding
         )
+        self._embedding_scale = config.embedding_scale * (target.embedding_scale if config.embeds_as_target else 1)
         self._fc = make.linear({"fc": size}, len(config.aux_layers) * size)
         self._hidden_norm = make.norm("hidden_norm")
         self._blocks = [make.block("layers", layer) for layer in range(config.layers.num_layers)]
@@ -55,8 +56,8 @@ class DFlashHead:
     ) -> Tensor:
         """The input of `head` for blocks of tokens. `seen` says where a layer stores them, and what they attend to."""
         residual, update = self._embedding.index_select(0, token_ids), None
-        if self.config.embedding_scale != 1:
-            residual *= self.config.embedding_scale
+        if self._embedding_scale != 1:
+            residual *= self._embedding_scale
         for block, mask, cache in zip(self._blocks, self.config.masks, caches, strict=True):
             batch, asking = seen(mask)
             update, residual = block.at(asking, update, residual, batch, cache)
