@@ -109,6 +109,9 @@ spec:
                             !self.startsWith('oci://') ||
                             self.matches('^oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9]+([._/-]+[a-z0-9]+)*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?$')
                           message: must be oci://registry/repository:tag or oci://registry/repository@sha256:digest
+                        - &no-query
+                          rule: "self.startsWith('pvc://') || !self.matches('[?].*=')"
+                          message: cannot have a query; credentials go in model.credentialsSecretRef
                         - &stays-inside
                           rule: "!self.matches('/[.][.](/|$)')"
                           message: must stay inside the claim, so it cannot hold '..'
@@ -190,7 +193,7 @@ spec:
                             pattern: ^[^\s\p{Z},]+$
                           uri: # a pattern, since CEL's budget does not cover the rules of model.uri for a long list
                             maxLength: 1024
-                            pattern: ^(hf|pvc|s3|gs|az|oci)://.
+                            pattern: ^(pvc://.|(hf|s3|gs|az)://[^/:@?]+(/[^?]*)?$|oci://[^/:@?]+(:[0-9]+)?/[^?]+$)
                 beam:
                   properties:
                     catalog:
@@ -206,6 +209,7 @@ spec:
                                 must name a file on a claim, such as pvc://items/catalog.jsonl, or a file in a bucket,
                                 or start with oci://
                             - *names-an-image
+                            - *no-query
                             - *stays-inside
                 rollout:
                   description: How pods are replaced. The default needs no spare GPU, and so interrupts a single replica.

@@ -38,12 +38,18 @@ def test_defaults_are_filled_in_as_the_unit_tests_assume(cluster, spec):
     assert stored["spec"] == with_defaults(spec)
 
 
-def test_buckets_and_registries_are_taken_for_models_drafts_and_catalogs(cluster):
+def test_buckets_and_registries_are_taken_for_every_uri(cluster):
     """Only a dry run: a pod would call these stores."""
     uris = ["s3://bucket/a b/c", "gs://bucket/c", "az://container/c", "oci://example.com:5000/team/qwen3-8b:v1.0"]
     uris.append(f"oci://example.com/qwen@sha256:{'0' * 64}")
     bodies = [
-        manifest(f"store-{number}", model={"uri": uri}, mtp={"draft": {"uri": uri}}, beam={"catalog": {"uri": uri}})
+        manifest(
+            f"store-{number}",
+            model={"uri": uri},
+            mtp={"draft": {"uri": uri}},
+            beam={"catalog": {"uri": uri}},
+            adapters={"models": [{"name": "a", "uri": uri}]},
+        )
         for number, uri in enumerate(uris)
     ]
     taken = cluster.kubectl("create", "--dry-run=server", "-o=name", "-f-", text=yaml.safe_dump_all(bodies))
@@ -92,6 +98,10 @@ def test_the_manifests_of_the_release_pass_the_rules(cluster):
         ({"adapters": {"models": [{"name": "a", "uri": "hf://a/b"}] * 2}}, "Duplicate value"),
         ({"adapters": {"models": [{"name": "a\xa0", "uri": "hf://a/b"}]}}, "spec.adapters.models[0].name"),
         ({"adapters": {"models": [{"name": "a", "uri": "/adapters/a"}]}}, "spec.adapters.models[0].uri"),
+        ({"adapters": {"models": [{"name": "a", "uri": "oci://me:secret@example.com/a"}]}}, "models[0].uri"),
+        ({"adapters": {"models": [{"name": "a", "uri": "az://container/a?sig=secret"}]}}, "models[0].uri"),
+        ({"model": {"uri": "az://container/a?sig=secret"}}, "cannot have a query"),
+        ({"beam": {"catalog": {"uri": "az://container/a?sig=secret"}}}, "cannot have a query"),
         ({"pod": {"shmSize": "1 GB"}}, "spec.pod.shmSize"),
     ],
 )

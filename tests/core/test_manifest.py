@@ -94,6 +94,38 @@ def test_an_override_of_a_text_field_stays_as_typed(text):
     assert (settings.model.revision, settings.model.served_name) == (text, text)
 
 
+URI_FIELDS = {
+    "model.uri": lambda uri: {"model": {"uri": uri}},
+    "mtp.draft.uri": lambda uri: {"mtp": {"draft": {"uri": uri}}},
+    "beam.catalog.uri": lambda uri: {"beam": {"catalog": {"uri": uri}}},
+    "adapters.models.0.uri": lambda uri: {"adapters": {"models": [{"name": "a", "uri": uri}]}},
+}
+
+
+@pytest.mark.parametrize("field", URI_FIELDS)
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "oci://me:hunter2@example.com:5000/team/a:v1",
+        "s3://AKIA:hunter2/x+y@bucket/a",
+        "https://hunter2@huggingface.co/org/a",
+        "az://container/a?sv=2026&sig=hunter2",
+        " https://bucket.example.com/a?X-Amz-Signature=hunter2",
+    ],
+)
+def test_a_uri_with_credentials_is_refused_and_not_repeated(field, uri):
+    with pytest.raises(InvalidSettings, match=f"{field}: it has a login or a query") as caught:
+        make_settings({"model": {"uri": "m"}} | URI_FIELDS[field](uri))
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "uri", ["oci://example.com:5000/a:v1@sha256:00", "s3://bucket/me@work/a:b", "pvc://claim/a?b=c", "/me@work/a?b=c"]
+)
+def test_other_uris_may_have_those_signs(uri):
+    assert make_settings({"model": {"uri": uri}}).model.uri == uri
+
+
 def test_the_callers_spec_is_left_alone():
     spec = {"model": {"uri": "m"}}
     make_settings(spec, ["model.dtype=float32"])

@@ -113,6 +113,8 @@ spec:
                         a revision goes in the field revision
                     - rule: '!self.startsWith(''oci://'') || self.matches(''^oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9]+([._/-]+[a-z0-9]+)*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?$'')'
                       message: must be oci://registry/repository:tag or oci://registry/repository@sha256:digest
+                    - rule: self.startsWith('pvc://') || !self.matches('[?].*=')
+                      message: cannot have a query; credentials go in model.credentialsSecretRef
                     - rule: '!self.matches(''/[.][.](/|$)'')'
                       message: must stay inside the claim, so it cannot hold '..'
                   revision:
@@ -353,6 +355,8 @@ spec:
                             or oci://; a revision goes in the field revision
                         - rule: '!self.startsWith(''oci://'') || self.matches(''^oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9]+([._/-]+[a-z0-9]+)*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?$'')'
                           message: must be oci://registry/repository:tag or oci://registry/repository@sha256:digest
+                        - rule: self.startsWith('pvc://') || !self.matches('[?].*=')
+                          message: cannot have a query; credentials go in model.credentialsSecretRef
                         - rule: '!self.matches(''/[.][.](/|$)'')'
                           message: must stay inside the claim, so it cannot hold '..'
                       revision:
@@ -433,7 +437,7 @@ spec:
                           minLength: 1
                           type: string
                           maxLength: 1024
-                          pattern: ^(hf|pvc|s3|gs|az|oci)://.
+                          pattern: ^(pvc://.|(hf|s3|gs|az)://[^/:@?]+(/[^?]*)?$|oci://[^/:@?]+(:[0-9]+)?/[^?]+$)
                         revision:
                           description: A branch, tag or commit on the hub.
                           default: main
@@ -501,6 +505,8 @@ spec:
                             a bucket, or start with oci://
                         - rule: '!self.startsWith(''oci://'') || self.matches(''^oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9]+([._/-]+[a-z0-9]+)*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?$'')'
                           message: must be oci://registry/repository:tag or oci://registry/repository@sha256:digest
+                        - rule: self.startsWith('pvc://') || !self.matches('[?].*=')
+                          message: cannot have a query; credentials go in model.credentialsSecretRef
                         - rule: '!self.matches(''/[.][.](/|$)'')'
                           message: must stay inside the claim, so it cannot hold '..'
               sessions:

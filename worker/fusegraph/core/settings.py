@@ -4,10 +4,11 @@
 `kubectl explain` shows the docstrings, so they are plain text for users and name fields as a manifest does.
 """
 
+import re
 from collections import Counter
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from fusegraph.core.topology import Role
@@ -15,8 +16,22 @@ from fusegraph.core.topology import Role
 MAX_RANKS = 8
 MAX_STEPS = 16
 
+# A login before the host, whose password may hold a slash, or a query such as a signature.
+_CREDENTIALS = re.compile(r"(?!pvc://)\w+://([^/]*@[^/]*/|[^/:]*:(?![0-9]+/).*@|[^?]*\?[^=]*=)")
+
+
+def _without_credentials(uri: str) -> str:
+    if _CREDENTIALS.match(uri.strip()):
+        raise ValueError(
+            "it has a login or a query, which logs and /status would show. Give credentials in environment variables, "
+            "or in a cluster in model.credentialsSecretRef"
+        )
+    return uri
+
+
 GraphMode = Literal["Fused", "Separate", "Eager"]
 Positive = Annotated[int, Field(ge=1)]
+Uri = Annotated[str, Field(min_length=1), AfterValidator(_without_credentials)]
 
 
 class Section(BaseModel):
@@ -30,7 +45,7 @@ class Section(BaseModel):
 class Source(Section):
     """Where a checkpoint is."""
 
-    uri: Annotated[str, Field(min_length=1)]
+    uri: Uri
     """hf://org/name for the Hugging Face hub, pvc://claim/path for a folder on a PersistentVolumeClaim, s3://, gs:// or
     az://bucket/path for a folder in a bucket, or oci://registry/repository:tag.
     Outside a cluster, a plain hub name or a folder works too."""
@@ -181,7 +196,7 @@ class Adapters(Section):
 class CatalogSource(Section):
     """Where a catalog is."""
 
-    uri: Annotated[str, Field(min_length=1)]
+    uri: Uri
     """A file of JSON lines: pvc://claim/path, s3://, gs:// or az://bucket/path, or oci://registry/repository:tag.
     Outside a cluster, a plain path works too."""
 
