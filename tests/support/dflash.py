@@ -167,6 +167,20 @@ class AuthorsHead:
         return logits[0].argmax(-1).tolist(), logits[0]
 
 
+class LearnedMaskHead(AuthorsHead):
+    """Its mask token has a vector of its own, filed as vLLM reads it. `content` makes the file's content of that."""
+
+    def __init__(self, target, folder, content, **options):
+        super().__init__(target, folder, **options)
+        self.mask = random_weight([1, self.model.config.hidden_size], torch.Generator().manual_seed(1))
+        torch.save(content(self.mask), folder / "mask_embedding.pt")
+
+    def embed(self, block):
+        embedded = super().embed(block)
+        embedded[block == MASK] = self.mask
+        return embedded
+
+
 class SpecForgeDSpark(AuthorsHead):
     """SpecForge's DSpark, whose trainer has every token of a block predict the next."""
 

@@ -97,6 +97,13 @@ def test_an_eagle_head_is_fetched_in_either_format_and_then_works_offline(hub, t
     assert fetch(tmp_path / "shape", "mtp.draft.uri=hf://org/model").draft == folder
 
 
+def test_a_dflash_head_is_fetched_with_its_mask_embedding(hub, tmp_path):
+    hub.files = dict.fromkeys(["model.safetensors", "mask_embedding.pt", "optimizer_state_dict.pt"], b"x")
+    hub.files["config.json"] = json.dumps(SHAPES["qwen3-8b-dflash"]).encode()
+    folder = fetch(tmp_path / "shape", "mtp.draft.uri=hf://org/model").draft
+    assert names(folder) == {"config.json", "model.safetensors", "mask_embedding.pt"}
+
+
 def test_a_draft_that_cannot_run_is_refused_before_its_weights(hub, tmp_path):
     hub.files["config.json"] = json.dumps({"architectures": ["BertModel"], "model_type": "bert"}).encode()
     with pytest.raises(UnsupportedModel, match="models--org--model"):

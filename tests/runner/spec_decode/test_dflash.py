@@ -8,11 +8,19 @@ import pytest
 import torch
 
 from fusegraph.core.request import Sampling
-from fusegraph.errors import UnsupportedModel
+from fusegraph.errors import ModelUnavailable, UnsupportedModel
 from fusegraph.runner.spec_decode.dflash import DFlashDrafter
 from fusegraph.runner.spec_decode.pickers import GreedyPicker
 from tests.distributed.prefill_decode.pair import Pair
-from tests.support.dflash import MASK, WINDOWED, AuthorsHead, DeepSpecDSpark, SpecForgeDSpark, SpeculatorsHead
+from tests.support.dflash import (
+    MASK,
+    WINDOWED,
+    AuthorsHead,
+    DeepSpecDSpark,
+    LearnedMaskHead,
+    SpecForgeDSpark,
+    SpeculatorsHead,
+)
 from tests.support.eagle import edit_config, trained_head
 from tests.support.eagle_rounds import chains, recorded_logits, start_drafting, wrong_rounds
 from tests.support.engines import CHEAP_PLATFORMS, answer, drain, generate, greedy, random_prompts, start, submit
@@ -85,6 +93,24 @@ def test_vllm_s_keys_for_a_window_and_its_mask(target, tmp_path, causal):
     keys = {"mask_token_id": MASK, "use_swa": True, "swa_window_size": 9} | ({"causal": True} if causal else {})
     edit_config(tmp_path, layer_types=None, sliding_window=None, is_causal=None, dflash_config=keys)
     assert_drafts_as(head, target)
+
+
+@pytest.mark.parametrize("content", [lambda mask: mask, lambda mask: {"mask_token_id": MASK, "embedding": mask[0]}])
+def test_a_learned_mask_embedding_beside_the_weights(target, tmp_path, content):
+    assert_drafts_as(LearnedMaskHead(target, tmp_path, content, input_embedding_scale=2.0), target)
+
+
+@pytest.mark.parametrize(
+    ("content", "error", "words"),
+    [
+        (lambda mask: mask[:, 1:], UnsupportedModel, "mask_embedding.pt has the shape"),
+        (lambda mask: {"vector": mask}, ModelUnavailable, "mask_embedding.pt is truncated or damaged"),
+    ],
+)
+def test_a_mask_embedding_that_is_none_is_refused(target, tmp_path, content, error, words):
+    head = LearnedMaskHead(target, tmp_path, content)
+    with pytest.raises(error, match=words):
+        start_drafting(target, "eager", head.folder, head.steps)
 
 
 @pytest.fixture(scope="module")

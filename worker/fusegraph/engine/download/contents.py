@@ -9,6 +9,7 @@ from fusegraph.models.loader.file_names import (
     ADAPTER_WEIGHTS,
     CONFIG,
     INDEX,
+    MASK_EMBEDDING,
     MODELOPT_CONFIG,
     PICKLED,
     WEIGHTS,
@@ -58,7 +59,9 @@ class CheckpointContents(Contents):
 
     def small_files(self, present: Collection[str]) -> list[str]:
         names = [CONFIG, "generation_config.json", MODELOPT_CONFIG]
-        if not self._draft:
+        if self._draft:
+            names.append(MASK_EMBEDDING)
+        else:
             names += [_TOKENIZER] if _TOKENIZER in present else _OLDER_TOKENIZER
             names += [*_TOKENIZER_SETTINGS, *_CHAT_TEMPLATES]
         return [*names, INDEX] if self.weights and WEIGHTS not in present else names

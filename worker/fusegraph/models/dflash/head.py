@@ -16,7 +16,7 @@ from fusegraph.models.dflash.markov import MARKOV_HEADS
 from fusegraph.models.draft_vocabulary import DraftVocabulary
 from fusegraph.models.layer_factory import LayerFactory
 
-EMBEDDING, HEAD, CONFIDENCE = "embed_tokens.weight", "lm_head", "confidence_head.proj"
+EMBEDDING, MASK, HEAD, CONFIDENCE = "embed_tokens.weight", "mask_embedding", "lm_head", "confidence_head.proj"
 
 
 class DFlashHead:
@@ -28,6 +28,7 @@ class DFlashHead:
         self._embedding = (
             parameters.stacked({EMBEDDING: vocab}, size) if EMBEDDING in config.stored else target.embedding
         )
+        self._mask = parameters.stacked({MASK: size}) if MASK in config.stored else None  # replaces that token's row
         self._embedding_scale = config.embedding_scale * (target.embedding_scale if config.embeds_as_target else 1)
         self._fc = make.linear({"fc": size}, len(config.aux_layers) * size)
         self._hidden_norm = make.norm("hidden_norm")
@@ -56,6 +57,8 @@ class DFlashHead:
     ) -> Tensor:
         """The input of `head` for blocks of tokens. `seen` says where a layer stores them, and what they attend to."""
         residual, update = self._embedding.index_select(0, token_ids), None
+        if self._mask is not None:
+            residual = self._mask.where(token_ids[:, None] == self.config.mask_token_id, residual)
         if self._embedding_scale != 1:
             residual *= self._embedding_scale
         for block, mask, cache in zip(self._blocks, self.config.masks, caches, strict=True):

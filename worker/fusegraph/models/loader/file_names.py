@@ -10,6 +10,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's exports declare their
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PICKLED = "pytorch_model.bin"  # all that many EAGLE heads ship
+MASK_EMBEDDING = "mask_embedding.pt"  # one more tensor of some DFlash heads, beside their weights
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 

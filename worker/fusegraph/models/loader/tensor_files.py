@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fusegraph.errors import ModelUnavailable
-from fusegraph.models.loader.file_names import INDEX, PICKLED, WEIGHTS, shard_names
+from fusegraph.models.loader.file_names import INDEX, MASK_EMBEDDING, PICKLED, WEIGHTS, shard_names
 from fusegraph.models.loader.json_files import read_json
 
 FLOATS = ("F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16")
@@ -29,6 +29,11 @@ class Stored:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    files = _main_files(folder)
+    return [*files, *folder.glob(MASK_EMBEDDING)] if files else []
+
+
+def _main_files(folder: Path) -> list[Path]:
     # The order is transformers' own. A folder may also hold the same weights in another layout.
     if (single := folder / WEIGHTS).exists():
         return [single]
@@ -57,7 +62,7 @@ def open_tensors(path: Path) -> Iterator[dict[str, Stored]]:
         with path.open("rb") as raw:
             if raw.read(23) == b"version https://git-lfs":
                 raise ModelUnavailable(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-        if path.name == PICKLED:
+        if path.name in (PICKLED, MASK_EMBEDDING):
             yield _unpickle(path)
             return
         with safe_open(path, framework="pt") as file:
@@ -80,6 +85,9 @@ def _unpickle(path: Path) -> dict[str, Stored]:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
         content = None
+    if path.name == MASK_EMBEDDING:  # the vector alone, or beside the token's id
+        vector = content.get("embedding") if isinstance(content, dict) else content
+        content = {path.stem: vector.flatten()} if isinstance(vector, Tensor) else None
     if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise ModelUnavailable(f"{path} is truncated or damaged, or holds more than tensors. Its code is never run.")
     return {
