@@ -154,6 +154,17 @@ def test_real_prompts_give_tokens_a_round_and_are_never_found_cached(bench, mode
     assert not any(cached[-100:])
 
 
+@pytest.mark.full
+def test_suffix_drafting_never_copies_an_earlier_run_s_answers(bench, model, tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text(json.dumps({"prompt": "1 2 3"}))
+    options = ["--set=mtp.method=Ngram", "--set=mtp.adaptive=false", "--concurrency=1", "--repeats=2"]
+    _, document = bench(model, *TINY_LOAD, *options, "--prompts", file)
+
+    result = document["runs"][0]["comparisons"][f"prompts {file}"]
+    assert result["rows"][1]["speculation"]["tokensPerRound"] == result["acceptance"]["tokensPerRound"] < 2
+
+
 def test_rounds_that_do_not_draft_in_full_fail_the_command_but_keep_the_file(bench, model, tmp_path):
     with pytest.raises(FusegraphError, match="round-cost, engine at concurrency 1: Not every round drafted in full"):
         bench(model, *TINY_LOAD, "--set=mtp.method=Ngram", "-s", "round-cost:concurrency=1")

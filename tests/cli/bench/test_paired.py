@@ -51,7 +51,7 @@ class Scripted:
     def speculation(self):
         return dict(self._totals) if self._totals["steps"] else None
 
-    def forget_prompts(self):
+    def forget_requests(self):
         self._turns.append("forget")
 
 

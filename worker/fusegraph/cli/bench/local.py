@@ -3,7 +3,6 @@
 import gc
 import itertools
 import math
-import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from fusegraph.cli.bench.scenarios import Job, Trace
 from fusegraph.core.limits import GPU_DEFAULTS, MIB
 from fusegraph.core.manifest import refuse_roles
 from fusegraph.core.progress import ProgressDisplay
-from fusegraph.core.request import ModelFiles, Request, Stage
+from fusegraph.core.request import Caller, ModelFiles, Request, Stage
 from fusegraph.core.settings import Settings
 from fusegraph.core.step_plan import PAGE_TOKENS
 from fusegraph.engine.builder import build_engine
@@ -29,8 +28,6 @@ from fusegraph.models.registry import read_config
 from fusegraph.text.output import Answer
 from fusegraph.text.tokenizer import Tokenizer, load_tokenizer
 
-_FILLER_PAGES = 16
-
 
 class LocalTarget:
     """An engine in this process, as a benchmark's target."""
@@ -40,7 +37,7 @@ class LocalTarget:
         self.engine, self.startup_seconds = start_engine(settings, files)
         self.vocab_size = self.engine.capacity.vocab_size
         self.max_context_tokens: int | None = self.engine.capacity.max_context_tokens
-        self._ids = itertools.count()
+        self._ids, self._caller = itertools.count(), Caller()
 
     def run(self, jobs: Sequence[Job], clients: int | None = None) -> list[Trace]:
         """Runs the jobs. With `clients`, that many are sent at first, and the next one whenever one ends."""
@@ -53,7 +50,8 @@ class LocalTarget:
                 id = next(self._ids)
                 traces[id] = Trace(sent=time.perf_counter())
                 answers[id] = Answer(self._tokenizer, continues=job.prompt)
-                engine.submit(Request(id, job.prompt, replace(job.sampling, max_tokens=job.output_tokens), job.session))
+                sampling = replace(job.sampling, max_tokens=job.output_tokens)
+                engine.submit(Request(id, job.prompt, sampling, job.session, caller=self._caller))
 
         try:
             send(clients or len(jobs))
@@ -82,11 +80,9 @@ class LocalTarget:
         status: dict[str, Any] | None = self.engine.status().get("mtp")
         return status
 
-    def forget_prompts(self) -> None:
-        """Push all that is in the prefix cache out of it, with random prompts of whole pages."""
-        length = PAGE_TOKENS * max(min(_FILLER_PAGES, (self.engine.capacity.max_context_tokens - 1) // PAGE_TOKENS), 1)
-        count = self.engine.status()["kv"]["totalTokens"] // length + 1
-        self.run([Job(random.choices(range(self.vocab_size), k=length), 1) for _ in range(count)])
+    def forget_requests(self) -> None:
+        """Later runs find no earlier prompt cached, and draft from no earlier answer."""
+        self._caller = self._caller.isolated()
 
 
 def fetch(settings: Settings) -> ModelFiles:

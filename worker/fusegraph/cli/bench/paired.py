@@ -24,7 +24,7 @@ class Contender(Protocol):
 
     def speculation(self) -> dict[str, Any] | None: ...
 
-    def forget_prompts(self) -> None: ...
+    def forget_requests(self) -> None: ...
 
 
 @dataclass
@@ -81,7 +81,7 @@ class PairedRun:
             target.run([replace(job, output_tokens=min(job.output_tokens, WARM_UP_TOKENS)) for job in jobs[:level]])
             return
         if self._prompts:
-            target.forget_prompts()
+            target.forget_requests()
         gc.collect()
         before = target.speculation()
         traces = target.run(jobs, level)
@@ -173,6 +173,7 @@ def count_drafts(
 def acceptance(comparison: Comparison, engine: Contender, prompts: Sequence[list[int]]) -> Result:
     """Tokens a round over all the prompts. `engine` must speculate, with fixed steps."""
     jobs = [Job(prompt, comparison.output_tokens, comparison.arms[0].sampling) for prompt in prompts]
+    engine.forget_requests()
     before = engine.speculation()
     traces = engine.run(jobs, max(comparison.concurrency))
     after = engine.speculation()

@@ -57,7 +57,7 @@ class RemoteTarget:
         """Always None: an event can hold several rounds, so a client cannot count them."""
         return None
 
-    def forget_prompts(self) -> None:
+    def forget_requests(self) -> None:
         """Does nothing, since each run on a server has new prompts."""
 
     def status(self) -> dict[str, Any] | None:
