@@ -70,6 +70,7 @@ def test_an_upgrade_of_the_operator_replaces_no_pod(cluster, smollm2):
         cluster.upgrade()
 
 
+@pytest.mark.full
 def test_share_pool_replaces_the_pod_and_then_shows_in_the_status(cluster, smollm2):
     before, shared = cluster.lives("smollm2"), not smollm2["spec"]["graphs"]["sharePool"]
     assert smollm2["status"]["graphs"]["sharedPool"] is not shared

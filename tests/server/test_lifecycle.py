@@ -52,6 +52,7 @@ def test_a_worker_answers_while_it_starts_and_drains_on_sigterm(tmp_path, shape)
         assert not server.termination_log.exists()
 
 
+@pytest.mark.full
 def test_a_second_signal_ends_open_requests(tmp_path, shape):
     with Server(tmp_path, *shape) as server, server.ready().stream() as lines:
         server.process.send_signal(signal.SIGINT)
@@ -78,6 +79,7 @@ def test_a_killed_engine_fails_open_requests_and_the_worker(tmp_path, shape):
         assert "SIGKILL" in failure(server)
 
 
+@pytest.mark.full
 def test_a_stuck_engine_fails_open_requests_and_the_worker_but_an_idle_one_does_not(tmp_path, shape):
     with Server(tmp_path, *shape, env={"FUSEGRAPH_STUCK_SECONDS": "2"}) as server:
         engine = engine_of(server.ready())

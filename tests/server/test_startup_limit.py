@@ -47,6 +47,7 @@ def test_a_limit_that_is_no_number_of_seconds_is_refused(monkeypatch, value):
 
 
 @pytest.mark.parametrize("role", [[], ["--set", "disaggregation.ffn={}", "--role", "ffn", "--peer-port", "0"]])
+@pytest.mark.full
 def test_a_worker_whose_engine_hangs_while_it_starts_ends_and_says_why(tmp_path, shape, role):
     with Server(tmp_path, *shape, *role, env={VARIABLE: "2", "FUSEGRAPH_PEER_SECRET": "s" * 16}) as server:
         engine = engine_of(server)

@@ -20,6 +20,7 @@ def model(tmp_path):
     return write_shape(tmp_path / "[bold]model", vocab_size=10_000, max_position_embeddings=1024)
 
 
+@pytest.mark.full
 def test_the_engine_is_measured_beside_transformers(bench, model):
     scenarios = "decode,throughput,first-token-512,first-token-4096"
     table, document = bench(model, *SHORT, *RANDOM, "--set=gpu.count=0", "-s", scenarios)
@@ -204,6 +205,7 @@ def test_a_comparison_that_cannot_run_is_refused_before_an_engine_starts(bench, 
     assert not started
 
 
+@pytest.mark.full
 def test_a_quantized_model_is_measured_without_the_baseline(bench, model):
     _, document = bench(model, *SHORT, *RANDOM, "--set=gpu.count=0", "--set=model.quantization=FP8", "-s", "decode")
     assert "baseline" not in document["runs"][0]["scenarios"]["decode"]

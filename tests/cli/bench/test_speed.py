@@ -59,6 +59,7 @@ def test_kernels_are_summed_by_part():
 
 
 @pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.full
 def test_a_profile_has_the_steps_apart_from_the_prefill(bench, model, monkeypatch, drawn, width):
     monkeypatch.setattr(profile, "charge", lambda spans: Counter(span.name for span in spans for _ in range(1000)))
     table, document = bench(model, *CPU, "-s", f"profile:context=40:batch=2:tokens=4:width={width}")
@@ -91,6 +92,7 @@ def test_on_a_gpu_a_profile_sees_the_kernels_inside_graphs(bench):
     assert row["step"]["parts"]["products"] > 0
 
 
+@pytest.mark.full
 def test_a_long_context_is_held_against_a_short_one(bench, model, monkeypatch):
     for module in (scenarios, in_process):
         monkeypatch.setattr(module, "LONG_CONTEXT", 1000)
@@ -106,6 +108,7 @@ def test_a_long_context_is_held_against_a_short_one(bench, model, monkeypatch):
     assert run["scenarios"]["long-context"]["kvGBPerSecond"] == pytest.approx(per_token / 1e-6 / 1e9)
 
 
+@pytest.mark.full
 def test_a_curve_in_process(bench, model, drawn):
     table, document = bench(model, *CPU, *SHORT, "-s", "curve:concurrency=1,7")
     rows = document["runs"][0]["comparisons"]["curve"]["rows"]
