@@ -9,6 +9,7 @@ from typing import Any
 from fusegraph.core.manifest import make_settings
 from fusegraph.core.settings import Settings
 from fusegraph.errors import InvalidSettings
+from fusegraph.models.dflash.config import usual_aux_layers
 
 # The head, and the delta rule's small gates, which published checkpoints leave in 16 bits.
 _PLAIN = ["lm_head", "in_proj_a", "in_proj_b"]
@@ -107,7 +108,7 @@ def dflash_for(target: dict[str, Any]) -> dict[str, Any]:
         "num_hidden_layers": 5,
         "num_target_layers": depth,
         "block_size": 16,
-        "dflash_config": {"mask_token_id": 0, "target_layer_ids": [1 + round(at * (depth - 4) / 4) for at in range(5)]},
+        "dflash_config": {"mask_token_id": 0, "target_layer_ids": [layer - 1 for layer in usual_aux_layers(depth, 5)]},
     }
 
 

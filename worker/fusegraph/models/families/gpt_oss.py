@@ -60,10 +60,9 @@ class GptOss(ModelFamily):
 
     def config(self, ends: list[int]) -> ModelConfig:
         config = super().config(ends)
-        if (quantization := config.quantization) is not None and quantization.schemes:
-            self.refuse(
-                quantization.method == "modelopt", "ModelOpt's layout of gpt-oss's experts; serve those in MXFP4"
-            )
+        declared = config.quantization
+        by_modelopt = declared is not None and declared.method == "modelopt" and bool(declared.schemes)
+        self.refuse(by_modelopt, "ModelOpt's layout of gpt-oss's experts; serve those in MXFP4")
         return config
 
     def usual_layer_type(self, layer: int) -> str:
