@@ -182,7 +182,7 @@ def writers(group=32, block=64):
         "ModelOpt FP8": partial(write_modelopt, preset="FP8_DEFAULT_CFG"),
         "ModelOpt FP8 channel": partial(write_modelopt, preset="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
         "ModelOpt NVFP4": partial(write_modelopt, preset="NVFP4_DEFAULT_CFG"),
-        "ModelOpt mixed": partial(write_modelopt, preset="FP8_DEFAULT_CFG", in_nvfp4=["*mlp*_proj*"]),
+        "ModelOpt mixed": partial(write_modelopt, preset="FP8_DEFAULT_CFG", in_nvfp4=["*mlp*_proj*", "*lm_head*"]),
         "GPTQ": partial(write_rounded, kind="auto_gptq", group_size=block, sym=True),
         "GPTQ zeros": partial(write_rounded, kind="auto_gptq", group_size=block, sym=False),
         "AWQ": partial(write_rounded, kind="auto_awq", group_size=group, sym=False),

@@ -52,7 +52,8 @@ def main(source, out, preset, in_nvfp4):
             {"quantizer_name": f"{glob}weight_quantizer*", "cfg": nvfp4, "enable": True},
             {"quantizer_name": f"{glob}input_quantizer*", "enable": False},
         ]
-    recipe["quant_cfg"] += [{"quantizer_name": glob, "enable": False} for glob in ("*visual*", "*vision*")]
+    plain = ["*visual*", "*vision*"] + (["*lm_head*"] if model.config.tie_word_embeddings else [])
+    recipe["quant_cfg"] += [{"quantizer_name": glob, "enable": False} for glob in plain]
     torch.manual_seed(0)
     quantization.quantize(model, recipe, lambda model: model(torch.randint(3, 300, (2, 48))))
     export_hf_checkpoint(model, export_dir=Path(out, "quantized"))
