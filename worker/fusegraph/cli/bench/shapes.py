@@ -17,7 +17,7 @@ _LISTED, _MATCHED = {"modules_to_not_convert": _PLAIN}, [f"re:.*{name}$" for nam
 # After a shape's name and a hyphen, each of these stores its random weights in that format.
 FORMATS: dict[str, dict[str, Any]] = {
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128], **_LISTED},
-    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, **_LISTED},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False, **_LISTED},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", **_LISTED},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "exclude_modules": [f"*{name}" for name in _PLAIN]},
     "mxfp4": {
