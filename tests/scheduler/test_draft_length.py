@@ -68,6 +68,31 @@ def test_it_recovers_from_a_disturbed_start(slow_rounds):
     assert simulation.pace.best == CEILING
 
 
+@pytest.mark.parametrize(("acceptance", "steps"), [(0, 0), (0.3, 0), (0.9, CEILING)])
+def test_steps_with_prompts_keep_the_last_choice_at_a_new_batch_size(acceptance, steps):
+    """They are not timed, so trying a count in them would never end."""
+    simulation = Simulation(32)
+    simulation.speed(500, acceptance, 0.1 if steps else 0.5)
+    chosen = [steps]
+    for _ in range(50):
+        simulation.pace.observe(64, chosen[-1], None, [])
+        chosen.append(simulation.pace.choose(64, CEILING))
+    assert set(chosen) == {steps}
+
+
+@pytest.mark.parametrize(("acceptance", "most"), [(0, 1), (0.3, CEILING)])
+def test_the_widest_round_is_timed_at_a_new_batch_size_only_if_drafts_are_accepted(acceptance, most):
+    simulation = Simulation(32)
+    simulation.speed(500, acceptance, 0.5)
+    simulation.rows, chosen = 64, []
+    for _ in range(20):
+        simulation.speed(1, acceptance, 0.5)
+        chosen.append(simulation.drafted)
+    assert max(chosen) == most
+    simulation.speed(1500, 0.9, 0.05)
+    assert simulation.pace.best == CEILING
+
+
 @pytest.mark.parametrize(("sixteen_bits", "seeded", "steps"), [(True, True, 3), (True, False, 0), (False, True, 0)])
 def test_a_seed_fixes_the_steps_where_their_number_could_change_its_answer(sixteen_bits, seeded, steps):
     speculation = Speculation(Mtp(), "Ngram", DraftCounts(CEILING), lambda rows: rows, seeds_fix_steps=sixteen_bits)

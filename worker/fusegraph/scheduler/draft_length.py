@@ -14,6 +14,7 @@ OUTLIER = 0.25  # a round that is off by more than this share was disturbed, or 
 FIRST_SAMPLES = 2
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.5, 0.2
 CORRECTING = 0.1  # how far a packed round moves the correction of its count
+LEAST_GAIN = 1.1  # tokens a round, below which only the narrowest round is worth trying
 PROBE_ROUNDS = 2  # one to draft, one to verify
 PROBE_SHARE = 0.01
 PROBE_GAPS = 16, 256  # rounds
@@ -87,6 +88,7 @@ class DraftLengthPolicy:
         self._times: defaultdict[int, RoundTimes] = defaultdict(RoundTimes)
         self._corrections: defaultdict[int, float] = defaultdict(lambda: 1.0)  # of a packed round's expected tokens
         self._last = 0, 0  # the bucket and the count of the last round that was timed
+        self._timing = True  # whether the last step was timed
         self._since_probe = 0
         self._upwards = True
         self._probes: list[int] = []
@@ -100,6 +102,7 @@ class DraftLengthPolicy:
         """
         self._acceptance.observe(accepted)
         self._since_probe += 1
+        self._timing = seconds is not None
         if reach > count and accepted and self._last[1] >= count:  # or the round before has drafted too few
             expected = min(self._acceptance.tokens_per_round()[reach], 1 + count)
             found = 1 + sum(tokens for _, tokens in accepted) / len(accepted)
@@ -113,12 +116,13 @@ class DraftLengthPolicy:
         """The count of the next round, under the setting `steps`."""
         bucket = self._bucket(rows)
         times, choices = self._times[bucket], self._counts.choices(bucket, steps)
+        if choices[-1] not in times and self._acceptance.tokens_per_round()[choices[-1]] < LEAST_GAIN:
+            choices = choices[:2]
         for count in (choices[-1], 0):
-            if count not in times:
-                return count
+            if count not in times:  # trying it teaches nothing while steps go untimed, as most do under load
+                return count if self._timing else _at_most(choices, self.best)
         if self._probes:
-            probe = self._probes.pop()
-            return max(count for count in choices if count <= probe)
+            return _at_most(choices, self._probes.pop())
         tokens = self._expected_tokens(bucket, choices, steps)
         best = self.best = max(choices, key=lambda count: tokens[count] / times.seconds(count))
         upwards = best == 0 or (self._upwards and best < choices[-1])
@@ -139,3 +143,7 @@ class DraftLengthPolicy:
                 min(unpacked[reach], 1 + count) * self._corrections[count] if reach > count else unpacked[count]
             )
         return tokens
+
+
+def _at_most(choices: list[int], most: int) -> int:
+    return max(count for count in choices if count <= most)
