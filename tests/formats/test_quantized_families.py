@@ -53,6 +53,7 @@ def assert_two_ranks_agree(folder, tmp_path, **spec):
         pytest.param("gemma4", WIDTHS | GEMMA4_EXPERTS | {"moe_intermediate_size": 32}, "ModelOpt NVFP4", marks=FULL),
         pytest.param("deepseek_v3", DEEPSEEK, "ModelOpt NVFP4", marks=FULL),
         pytest.param("qwen3_5", HYBRID_WIDTHS, "ModelOpt mixed", marks=FULL),
+        pytest.param("qwen3", WIDTHS | {"tie_word_embeddings": True}, "ModelOpt mixed", marks=FULL),  # its head too
     ],
 )
 def test_other_names_and_latent_attention(tiny, tmp_path, architecture, config, kind):

@@ -147,7 +147,11 @@ def _run_writer(name, packages, source, out, *arguments):
     assert done.returncode == 0, done.stderr
     (config,) = (out / "quantized").rglob("config.json")
     rounded = load_file(out / "rounded.safetensors")
-    return config.parent, save(source, out / "float", {name: rounded[name] for name in load_file(source / WEIGHTS)})
+    tensors = {name: rounded[name] for name in load_file(source / WEIGHTS)}
+    if "lm_head.weight_scale" in load_file(config.with_name(WEIGHTS)):
+        head = {"lm_head.weight": rounded["lm_head.weight"]}
+        return config.parent, save(source, out / "float", tensors | head, tie_word_embeddings=False)
+    return config.parent, save(source, out / "float", tensors)
 
 
 def write_modelopt(source, out, preset, in_nvfp4=()):

@@ -52,8 +52,7 @@ def main(source, out, preset, in_nvfp4):
             {"quantizer_name": f"{glob}weight_quantizer*", "cfg": nvfp4, "enable": True},
             {"quantizer_name": f"{glob}input_quantizer*", "enable": False},
         ]
-    plain = ["*visual*", "*vision*"] + (["*lm_head*"] if model.config.tie_word_embeddings else [])
-    recipe["quant_cfg"] += [{"quantizer_name": glob, "enable": False} for glob in plain]
+    recipe["quant_cfg"] += [{"quantizer_name": glob, "enable": False} for glob in ("*visual*", "*vision*")]
     torch.manual_seed(0)
     quantization.quantize(model, recipe, lambda model: model(torch.randint(3, 300, (2, 48))))
     export_hf_checkpoint(model, export_dir=Path(out, "quantized"))
@@ -62,6 +61,8 @@ def main(source, out, preset, in_nvfp4):
     for name, weight in load_file(Path(source, "model.safetensors")).items():
         rounded[name] = as_in_source(exported, name, len(weight)).contiguous()
         assert (rounded[name] - weight).norm() <= 0.15 * weight.norm(), name
+    if "lm_head.weight_scale" in exported:  # also where the source ties it to the embedding
+        rounded["lm_head.weight"] = dequantized(exported, "lm_head.weight")
     save_file(rounded, Path(out, "rounded.safetensors"))
 
 

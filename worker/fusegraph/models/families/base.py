@@ -83,15 +83,16 @@ class ModelFamily(BaseModel):
     def config(self, ends: list[int]) -> ModelConfig:
         """The whole model. Override it to change more than the blocks."""
         self.check()
+        quantization = read_quantization(self.quantization_config, self.path)
         config = ModelConfig(
             hidden_size=self.hidden_size,
             vocab_size=self.vocab_size,
-            tied=self.tie_word_embeddings,
+            tied=self.tie_word_embeddings and not (quantization and quantization.stores_head),
             max_positions=self.max_positions(),
             eos_token_ids=tuple(end for end in dict.fromkeys(ends) if 0 <= end < self.vocab_size),
             norm=NormSpec(self.rms_norm_eps),
             blocks=tuple(self.block(layer) for layer in range(self.num_hidden_layers)),
-            quantization=read_quantization(self.quantization_config, self.path),
+            quantization=quantization,
             prefixes=TEXT_PREFIXES if self.towers else {},
             skipped=self.towers,
         )

@@ -62,6 +62,12 @@ class Quantization:
             return None
         return meant[0]
 
+    @property
+    def stores_head(self) -> bool:
+        """Whether the checkpoint has a quantized LM head, which then cannot share the embedding's matrix."""
+        markers = tuple(f"lm_head.{scheme.marker}" for _, scheme in self.schemes)
+        return any(name.endswith(markers) for name in self.stored)
+
     def _stores(self, module: str, suffix: str) -> bool:
         return f"{module}.{suffix}" in self.stored or stacked_name(module, suffix) in self.stored
 
