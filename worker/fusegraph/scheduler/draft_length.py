@@ -1,6 +1,6 @@
 """Choosing how many tokens to draft: the number that yields the most tokens a second, by what was measured.
 
-The choice is checked now and then by two rounds at a neighbouring number, rarely enough to cost about 1%.
+The choice is checked now and then by two rounds at a neighbouring number, rarely enough to cost about 0.5%.
 """
 
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.5, 0.2
 CORRECTING = 0.1  # how far a packed round moves the correction of its count
 LEAST_GAIN = 1.1  # tokens a round, below which only the narrowest round is worth trying
 PROBE_ROUNDS = 2  # one to draft, one to verify
-PROBE_SHARE = 0.01
+PROBE_SHARE = 0.005
 PROBE_GAPS = 16, 256  # rounds
 
 
@@ -116,14 +116,15 @@ class DraftLengthPolicy:
         """The count of the next round, under the setting `steps`."""
         bucket = self._bucket(rows)
         times, choices = self._times[bucket], self._counts.choices(bucket, steps)
-        if choices[-1] not in times and self._acceptance.tokens_per_round()[choices[-1]] < LEAST_GAIN:
+        unpacked = self._acceptance.tokens_per_round()
+        if choices[-1] not in times and unpacked[choices[-1]] < LEAST_GAIN:
             choices = choices[:2]
         for count in (choices[-1], 0):
             if count not in times:  # trying it teaches nothing while steps go untimed, as most do under load
                 return count if self._timing else _at_most(choices, self.best)
         if self._probes:
             return _at_most(choices, self._probes.pop())
-        tokens = self._expected_tokens(bucket, choices, steps)
+        tokens = self._expected_tokens(unpacked, bucket, choices, steps)
         best = self.best = max(choices, key=lambda count: tokens[count] / times.seconds(count))
         upwards = best == 0 or (self._upwards and best < choices[-1])
         neighbour = choices[min(choices.index(best) + (1 if upwards else -1), len(choices) - 1)]
@@ -134,9 +135,9 @@ class DraftLengthPolicy:
             self._probes, self._since_probe, self._upwards = [neighbour] * PROBE_ROUNDS, 0, not upwards
         return best
 
-    def _expected_tokens(self, bucket: int, choices: list[int], steps: int) -> dict[int, float]:
+    def _expected_tokens(self, unpacked: list[float], bucket: int, choices: list[int], steps: int) -> dict[int, float]:
         """What a row gains from a round at each count. At best, a packed round verifies only drafts that stand."""
-        unpacked, tokens = self._acceptance.tokens_per_round(), {}
+        tokens = {}
         for count in choices:
             reach = min(self._counts.reach(bucket, count), steps)
             tokens[count] = (
