@@ -49,7 +49,8 @@ def loads(configs: Iterable[ModelConfig], rows: Iterable[int]) -> list[Gemm]:
         heads.add((config.vocab_size, config.hidden_size, False, False))
         for layer in range(config.num_layers):
             *others, (both, inputs), down = layer_shapes(config, layer)
-            matrices |= {(both // 2, inputs, True, False), *((*shape, False, False) for shape in (*others, down))}
+            plain = *others, (both, inputs), down  # with adapters, or another activation than SiLU, none is gated
+            matrices |= {(both // 2, inputs, True, False), *((*shape, False, False) for shape in plain)}
             mixer = config.blocks[layer].mixer  # gated attention does not fuse its rotation
             if type(mixer) is AttentionSpec and mixer.head_dim == HEAD_DIM and card().is_hopper:
                 matrices.add((*others[0], False, True))
