@@ -27,14 +27,17 @@ class _Tiles(NamedTuple):
     shrink: tuple[int, int]
     expand: tuple[int, int]
     splits: int  # at most
+    warps: tuple[int, int]  # of each kernel
 
 
-# By the most tokens of a pass.
+# By the most tokens of a pass. Measured on an H100, with Qwen3-8B's projections and rank 16.
 TILES = {
-    128: _Tiles((16, 512), (16, 128), 8),
-    1024: _Tiles((16, 256), (16, 128), 4),
-    math.inf: _Tiles((64, 128), (32, 128), 2),
+    4: _Tiles((16, 512), (16, 64), 32, (4, 2)),
+    128: _Tiles((16, 512), (16, 128), 8, (2, 2)),
+    1024: _Tiles((16, 256), (16, 128), 8, (2, 2)),
+    math.inf: _Tiles((64, 128), (32, 128), 2, (4, 4)),
 }
+LEAST_RANK = 16  # that tensor cores take
 WEIGHT_BYTES = 16 << 10  # the most that a program reads at a time
 
 
@@ -153,6 +156,12 @@ def _expand(
     tl.store(out + token[:, None] * (OUTPUTS // 2 if GATED else OUTPUTS) + column[None, :], total, mask=inside)
 
 
+def _tiles_for(tokens: int, block_r: int) -> _Tiles:
+    """At a higher rank, the sums of many splits would not fit the registers of few warps."""
+    tiles = next(each for most, each in TILES.items() if tokens <= most)
+    return tiles if block_r == LEAST_RANK else tiles._replace(splits=min(tiles.splits, 8), warps=(4, 4))
+
+
 def sort_tokens(own_slots: Tensor, slots: int) -> SortedTokens:
     return SortedTokens(*sort_by(own_slots, 1 + slots))
 
@@ -160,8 +169,8 @@ def sort_tokens(own_slots: Tensor, slots: int) -> SortedTokens:
 def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: SortedTokens, gated: bool) -> Tensor:
     require_type_of(x, down=stacks.down, up=stacks.up)
     slots, projections, rank, inputs = stacks.down.shape
-    tiles, block_r = next(each for most, each in TILES.items() if len(x) <= most), max(triton.next_power_of_2(rank), 16)
-    longest = max(WEIGHT_BYTES // (block_r * x.element_size()), 16)
+    block_r = max(triton.next_power_of_2(rank), LEAST_RANK)
+    tiles, longest = _tiles_for(len(x), block_r), max(WEIGHT_BYTES // (block_r * x.element_size()), 16)
     splits = min(triton.cdiv(inputs, tiles.shrink[1]), tiles.splits)
     most_tiles = SortedPairs(1 + slots, *tokens).most_tiles
     shape = {"SPLITS": splits, "SLOTS": slots, "PROJECTIONS": projections, "RANK": rank, "BLOCK_R": block_r}
@@ -171,13 +180,15 @@ def add_adapters(projected: Tensor, x: Tensor, stacks: LoraStacks, tokens: Sorte
     low = x.new_empty(len(x), projections, splits, block_r, dtype=torch.float32)
     share = triton.cdiv(inputs, splits * depth) * depth
     _shrink[most_tiles(height), projections, splits](
-        x, stacks.down, tokens, low, x.stride(0), inputs, share, height, depth, **shape
+        x, stacks.down, tokens, low, x.stride(0), inputs, share, height, depth, **shape, num_warps=tiles.warps[0]
     )
 
     height, width = tiles.expand[0], min(tiles.expand[1], longest)
     out = projected.new_empty(len(x), stacks.bounds[1]) if gated else projected
     strips = [triton.cdiv(end - first, width) for first, end in pairwise(stacks.bounds)]
     _expand[most_tiles(height), strips[0] if gated else sum(strips)](
-        low, stacks.up, tokens, projected, out, stacks.bounds, SILU if gated else None, height, width, **shape
+        *(low, stacks.up, tokens, projected, out, stacks.bounds, SILU if gated else None, height, width),
+        **shape,
+        num_warps=tiles.warps[1],
     )
     return out
