@@ -11,7 +11,7 @@ from fusegraph.kernels.fp8 import as_bytes
 from fusegraph.kernels.pdl import chained, take_turn
 
 MAX_SPLITS, FEW_SPLITS, MERGED_PAIRS = 32, 4, 8
-ONE_WARP_TAIL = 8 * 256  # the most values of a tail that fit the registers of one warp
+WARP_VALUES = 8 * 256  # of parts or of a tail: what fits the registers of a warp. Fewer warps are faster
 
 
 @triton.jit(do_not_specialize=["splits", "tail_length"])
@@ -123,6 +123,7 @@ def merge(
         return
     tail_length = 0 if tail is None else tail.shape[1]
     block_tail = tail_length and max(triton.next_power_of_2(tail_length), 8)
+    block_splits = max(triton.next_power_of_2(splits), FEW_SPLITS)
     _merge[tokens, heads](
         query,
         as_bytes(pool),
@@ -134,8 +135,8 @@ def merge(
         splits,
         tail_length,
         layout,
-        BLOCK_SPLITS=MAX_SPLITS if splits > FEW_SPLITS else FEW_SPLITS,
+        BLOCK_SPLITS=block_splits,
         BLOCK_TAIL=block_tail,
         **chained(query.device),
-        num_warps=4 if splits > FEW_SPLITS or block_tail * layout.block_dim > ONE_WARP_TAIL else 1,
+        num_warps=min(triton.cdiv(max(block_splits, block_tail) * layout.block_dim, WARP_VALUES), 4),
     )

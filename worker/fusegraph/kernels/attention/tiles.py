@@ -38,7 +38,7 @@ def tile_for(kind: str, query: Tensor, pool: Tensor, usual: AttentionTile, pairs
 
 
 def decode_tile(query: Tensor, pool: Tensor, width: int) -> AttentionTile:
-    """The tile for a round in which each sequence has `width` tokens."""
+    """The tile for a round in which each sequence has `width` tokens. It is looked up by the number of queries."""
     pairs = width * query.shape[1] // pool.shape[2]
     tile = tile_for("decode", query, pool, DECODE_TILE, pairs)
     return tile._replace(pairs=16) if pairs <= 16 else tile

@@ -169,7 +169,7 @@ def _attend_split(query: Tensor, pool: Tensor, view: AttentionMetadata, options:
     tokens, heads, _ = query.shape
     sequences, kv_heads = len(view.rows), pool.shape[2]
     width = tokens // sequences
-    tile = decode_tile(query, pool, width)
+    tile = decode_tile(query[:sequences], pool, width)  # a wide round needs no more splits than a plain step
     tiles = triton.cdiv(width * heads // kv_heads, tile.pairs)
     splits = count_splits(query, layout, tile, sequences * kv_heads * tiles)
     parts, part_scores = empty_parts(out, splits) if splits > 1 or view.tail is not None else (out, None)
