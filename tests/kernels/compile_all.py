@@ -112,6 +112,7 @@ def launch_quantized(dtype):
 def launch_all(dtype, heads, kv_heads, dim, vocab):
     ops = triton_ops()
     hidden, weight = torch.zeros(4, heads * dim, dtype=dtype), torch.zeros(heads * dim, dtype=dtype)
+    ops.add(hidden, hidden, hidden)
     ops.rms_norm(hidden, weight, 1e-6)
     ops.add_rms_norm(hidden, hidden, weight, 1e-6)
     matrix = torch.zeros(64, heads * dim, dtype=dtype)
@@ -147,6 +148,7 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
     ops.draw(logits, ints(vocab), ints(4), ints(4), table.settings)
     ops.report_logprobs(logits, ints(4), ints(2), table.settings, 14, ints(4, 42))
     ops.argmax(logits)
+    ops.top_chance(logits)
     ops.best_continuations(
         logits, ints(2), torch.zeros(2, 2), ints(2, 2), SearchTable(ints(3, 16), ints(3, 2, 8), {}), 4
     )
@@ -156,6 +158,8 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
     ops.keep_candidates(search_rows, ints(2), ints(1, 2, 5, 8), 4)
     rows = RowTable(ints(2, 64), ints(2, 4), *ints(4, 4), ints(2, 33), ints(2, vocab))
     ops.read_window(rows, ops.locate(rows, ints(2)), 4)
+    ops.read_blocks(rows, ops.locate(rows, ints(2)), 4, 7, 100)
+    ops.write_drafts(rows, ints(2), ints(2, 4), torch.zeros(2, 4), torch.zeros(2, 4))
     for active in (ints(2), ints(2).bool()):
         ops.commit(rows, ints(2), ints(2, 4), active, ints(2, 9))
     for tokens, rank in ((1, 16), (100, 128), (200, 128)):

@@ -75,7 +75,13 @@ def test_only_the_columns_of_the_buffer_are_written(hopper, tile):
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(
     ("tile", "tokens", "heads", "kv_heads", "dim"),
-    [(HEAD, 1100, 16, 8, 128), (HEAD, 5, 1, 1, 128), (HopperTile(32, 128, 3), 41, 9, 3, 128), (HEAD, 5, 4, 2, 64)],
+    [
+        (HEAD, 1100, 16, 8, 128),
+        (HEAD, 5, 1, 1, 128),
+        (HopperTile(32, 128, 3), 41, 9, 3, 128),
+        (HEAD, 5, 4, 2, 64),
+        (HEAD, 300, 0, 8, 128),
+    ],
 )
 def test_a_gemm_rotates_and_stores_heads_of_128(hopper, monkeypatch, tile, tokens, heads, kv_heads, dim, normed):
     monkeypatch.setattr(tuning, "of_device", lambda device: Tuning(True, {Gemm(2048, 1, 1, False, True): tile}))

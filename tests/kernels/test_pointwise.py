@@ -17,6 +17,17 @@ def test_norms(target, width):
     target.assert_close(residual, expected_residual)
 
 
+@pytest.mark.parametrize("width", [48, 2100])
+def test_a_sum_goes_to_its_own_columns_or_in_place(target, width):
+    x, wide = target.random(3, width), target.random(3, 3, width)
+    expected = wide.clone()
+    expected[:, 1] = x + wide[:, 0]
+    expected[:, 2] += x
+    target.ops.add(x, wide[:, 0], wide[:, 1])
+    target.ops.add(wide[:, 2], x, wide[:, 2])
+    target.assert_close(wide, expected)
+
+
 @pytest.mark.parametrize(("width", "normed", "scaled"), [(48, True, False), (2816, True, True), (48, False, True)])
 def test_a_norm_on_each_side_of_the_sum(target, width, normed, scaled):
     x, residual, inner, weight = target.random(3, width), target.random(3, width), *target.random(2, width)
@@ -51,7 +62,7 @@ def test_silu_mul(target, width):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True), (2, 2, 24, True)]
+    ("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (32, 8, 128, True), (2, 2, 24, True), (0, 2, 24, True)]
 )
 def test_rope_rotates_queries_and_writes_only_its_slots(target, heads, kv_heads, dim, normed):
     x, pool = target.random(4, 16), target.random(40, 2, kv_heads, dim)

@@ -20,6 +20,7 @@ LAYERS = {
     "gemma4-sliding": (4, 2, 256, 256, True, RopeVariant(128, value_norm=True)),
     "gemma4-full": (5, 2, 512, 128, True, RopeVariant(256, keys_as_values=True, value_norm=True)),
     "glm4.5": (6, 3, 24, 12, False, RopeVariant(6)),
+    "no-queries": (0, 2, 16, 16, True, RopeVariant(8)),
     "interleaved": (2, 1, 24, 12, True, RopeVariant(1)),
     "ministral3": (2, 1, 16, 16, False, RopeVariant(8, query_growth=0.1, growth_period=7)),
 }

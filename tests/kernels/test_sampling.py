@@ -137,6 +137,14 @@ def test_logprobs(target, vocab):
     torch.testing.assert_close(*values, atol=1e-4, rtol=0)
 
 
+def test_the_top_chance_is_the_softmaxs_highest_also_past_a_block_of_impossible_tokens(target):
+    logits = 4 * target.random(3, 9100)[:, :9000]
+    logits[0, :4096] = -torch.inf
+    logits[1, 8999] = 90
+    for ops in (target.ops, REFERENCE):
+        target.assert_close(ops.top_chance(logits), logits.float().softmax(-1).amax(-1))
+
+
 def test_argmax_takes_the_first_of_equals_in_a_slice(target):
     logits = target.random(3, 9100)[:, :9000]
     logits[0, [8999, 4097, 4200]] = 9

@@ -68,6 +68,27 @@ def test_a_commit_equals_the_reference(target, width, flags):
     assert 0 < own.live.sum() < table.live.sum()
 
 
+@pytest.mark.parametrize("size", [1, 7, 17])
+def test_blocks_equal_the_reference(target, size):
+    table, ids = random_table(target, size)
+    arguments = table, REFERENCE.locate(table, ids), size, VOCAB + 3, 5000
+    assert lists(target.ops.read_blocks(*arguments)) == lists(REFERENCE.read_blocks(*arguments))
+
+
+@pytest.mark.parametrize(("steps", "rated"), [(1, True), (7, False), (16, True)])
+def test_drafts_are_written_as_by_the_reference(target, steps, rated):
+    table, ids = random_table(target, steps)
+    drafts = torch.randint(VOCAB, (len(ids), steps), generator=target.generator) * (ids > 0).cpu()[:, None]
+    chances = (0.5 ** (drafts % 3)).to(target.device) if rated else None
+    outcomes = []
+    for ops in (REFERENCE, target.ops):
+        own, confidence = RowTable(*(each.clone() for each in table)), torch.full((ROWS, 16), 7.0, device=target.device)
+        ops.write_drafts(own, ids, target.ints(drafts), chances, confidence)
+        outcomes.append(lists([confidence, *own]))
+    assert outcomes[1] == outcomes[0]
+    assert (confidence != 7).any() == rated
+
+
 def test_a_window_holds_no_token_that_an_earlier_request_left(target):
     fields = [[[1, 2, 3, 9, 9]] * 2, [[1]] * 2, [2, 2], [7, 7], [1, 1], [1, NOT_DRAFTED], [[5]] * 2, [[0]] * 2]
     table = RowTable(*map(target.ints, fields))

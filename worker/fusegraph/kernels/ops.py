@@ -23,8 +23,8 @@ from fusegraph.kernels.rope import latent as latent_rope
 from fusegraph.kernels.rope import reference as rope
 from fusegraph.kernels.sampling import logprobs
 from fusegraph.kernels.sampling import reference as sampling
+from fusegraph.kernels.step import blocks, suffix
 from fusegraph.kernels.step import reference as rounds
-from fusegraph.kernels.step import suffix
 
 
 class Ops:
@@ -33,6 +33,7 @@ class Ops:
     A reference is its operation's signature and specification, and the CPU path. `TritonOps` replaces each by a kernel.
     """
 
+    add = staticmethod(norm.add)
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     sandwich_rms_norm = staticmethod(norm.sandwich_rms_norm)
@@ -65,8 +66,11 @@ class Ops:
     commit = staticmethod(rounds.commit)
     sample = staticmethod(sampling.sample)
     argmax = staticmethod(sampling.argmax)
+    top_chance = staticmethod(sampling.top_chance)
     draw = staticmethod(sampling.draw)
     report_logprobs = staticmethod(logprobs.report_logprobs)
+    read_blocks = staticmethod(blocks.read_blocks)
+    write_drafts = staticmethod(blocks.write_drafts)
     draft_suffixes = staticmethod(suffix.draft_suffixes)
     read_roots = staticmethod(picks.read_roots)
     branch = staticmethod(picks.branch)

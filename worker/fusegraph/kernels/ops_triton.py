@@ -20,8 +20,10 @@ from fusegraph.kernels.rope import gate_triton as gate
 from fusegraph.kernels.rope import general_triton as general_rope
 from fusegraph.kernels.rope import latent_triton as latent_rope
 from fusegraph.kernels.rope import triton as rope
+from fusegraph.kernels.sampling import chance_triton as chance
 from fusegraph.kernels.sampling import logprobs_triton as logprobs
 from fusegraph.kernels.sampling import triton as sampling
+from fusegraph.kernels.step import blocks_triton as blocks
 from fusegraph.kernels.step import suffix_triton as suffix
 from fusegraph.kernels.step import triton as rounds
 
@@ -29,6 +31,7 @@ from fusegraph.kernels.step import triton as rounds
 class TritonOps(Ops):
     """The operations as kernels. mypy holds each launcher to the signature of its reference."""
 
+    add = staticmethod(norm.add)
     rms_norm = staticmethod(norm.rms_norm)
     add_rms_norm = staticmethod(norm.add_rms_norm)
     sandwich_rms_norm = staticmethod(norm.sandwich_rms_norm)
@@ -61,8 +64,11 @@ class TritonOps(Ops):
     commit = staticmethod(rounds.commit)
     sample = staticmethod(sampling.sample)
     argmax = staticmethod(sampling.argmax)
+    top_chance = staticmethod(chance.top_chance)
     draw = staticmethod(sampling.draw)
     report_logprobs = staticmethod(logprobs.report_logprobs)
+    read_blocks = staticmethod(blocks.read_blocks)
+    write_drafts = staticmethod(blocks.write_drafts)
     draft_suffixes = staticmethod(suffix.draft_suffixes)
     read_roots = staticmethod(picks.read_roots)
     branch = staticmethod(picks.branch)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fusegraph.kernels.ops import Ops
@@ -25,7 +24,7 @@ class Norm:
 
     def write_sum(self, x: Tensor, residual: Tensor, out: Tensor) -> None:
         """Write to `out` what `after_adding` would leave in `residual`."""
-        torch.add(residual, x, out=out)
+        self.ops.add(residual, x, out)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,12 @@
-"""Root-mean-square norms, computed in float32."""
+"""Root-mean-square norms, and the sums that they follow. They are computed in float32."""
 
 import torch
 from torch import Tensor
+
+
+def add(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
+    """Write the sum of two `[tokens, width]` to `out`, which may be one of them. The rows of each may lie apart."""
+    return torch.add(x, y, out=out)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,11 +1,38 @@
-"""The Triton kernel of the norms in `reference.py`: one program for each token."""
+"""The Triton kernels of `reference.py`. A norm has one program for each token."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusegraph.kernels.pdl import chained, release, wait
+from fusegraph.kernels.pdl import chained, release, take_turn, wait
+
+ADD_BLOCK = 2048
+
+
+@triton.jit
+def _add(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    y_stride: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    take_turn(CHAINED)
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(x + token * x_stride + column, mask=column < width, other=0.0).to(tl.float32)
+    total += tl.load(y + token * y_stride + column, mask=column < width, other=0.0).to(tl.float32)
+    tl.store(out + token * out_stride + column, total, mask=column < width)
+
+
+def add(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
+    (tokens, width), strides = out.shape, (each.stride(0) for each in (x, y, out))
+    _add[tokens, triton.cdiv(width, ADD_BLOCK)](x, y, out, *strides, width, ADD_BLOCK, **chained(x.device))
+    return out
 
 
 @triton.jit

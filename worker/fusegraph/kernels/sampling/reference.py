@@ -16,6 +16,11 @@ def argmax(logits: Tensor) -> Tensor:
     return logits.argmax(-1).int()
 
 
+def top_chance(logits: Tensor) -> Tensor:
+    """The probability of each row's likeliest token, in float32."""
+    return 1 / (logits - logits.amax(-1, keepdim=True)).exp_().sum(-1, dtype=torch.float32)
+
+
 def residual(target: Tensor, proposal: Tensor) -> Tensor:
     """What a rejected draft is replaced from, not normalized. A proposal that is NaN takes nothing away."""
     return torch.maximum(target - proposal.nan_to_num(0), target * LEAST_RESIDUAL)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusegraph.core import step_plan as plan
+from fusegraph.kernels.pdl import chained, take_turn
 from fusegraph.kernels.sampling import reference as sampling
 from fusegraph.kernels.sampling.noise_triton import ACCEPT, DRAFT, TARGET, gumbel, uniform
 from fusegraph.kernels.sampling.scores_triton import (
@@ -115,7 +116,9 @@ def _draft_blocks(
     BLOCK: tl.constexpr,
     RANDOM: tl.constexpr,
     MAPPED: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     token = tl.program_id(0)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score = tl.load(logits + token.to(tl.int64) * STRIDE + at, mask=at < VOCAB, other=float("-inf")).to(tl.float32)
@@ -137,7 +140,9 @@ def _best_block(
     VOCAB: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    take_turn(CHAINED)
     block = tl.arange(0, BLOCK)
     part = tl.program_id(0) * BLOCKS + block
     score = tl.load(best_scores + part, mask=block < BLOCKS, other=float("-inf"))
@@ -154,7 +159,9 @@ def _bests(logits: Tensor) -> tuple[Tensor, Tensor]:
 def _finish(bests: tuple[Tensor, Tensor], vocab: int) -> Tensor:
     tokens, blocks = bests[1].shape
     out = bests[1].new_empty(tokens)
-    _best_block[(tokens,)](*bests, out, vocab, blocks, triton.next_power_of_2(blocks), num_warps=1)
+    _best_block[(tokens,)](
+        *bests, out, vocab, blocks, triton.next_power_of_2(blocks), **chained(out.device), num_warps=1
+    )
     return out
 
 
@@ -177,6 +184,7 @@ def _draft(logits: Tensor, token_ids: Tensor | None, randomness: tuple[Tensor, T
     _draft_blocks[tuple(bests[0].shape)](
         *(logits, token_ids, *(randomness or (None, None, None)), *bests),
         *(logits.stride(0), vocab, BLOCK, randomness is not None, token_ids is not None),
+        **chained(logits.device),
         num_warps=8,
     )
     return _finish(bests, vocab)

@@ -182,7 +182,8 @@ def _layers(
         window = size if kind == SLIDING or everywhere else None
         if speculators:  # its window holds that many tokens before the anchor
             window = window and window + 1
-            masks.append(BlockMask(causal=bool(window) and not keys.sliding_window_non_causal, from_anchor=True))
+            causal = bool(window) and not keys.sliding_window_non_causal
+            masks.append(BlockMask(causal, from_anchor=bool(window)))
         else:
             masks.append(BlockMask(causal=kind == SLIDING if keys.is_causal is None else keys.is_causal))
         blocks.append(replace(block, mixer=replace(block.mixer, window=window)))  # type: ignore[type-var]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusegraph.kernels.attention.reference import AttentionMetadata
 from fusegraph.kernels.ops import Ops
+from fusegraph.kernels.step.blocks import Blocks
 from fusegraph.layers.batch import Batch, Ends
 from fusegraph.layers.cache import LayerCache
 from fusegraph.models.causal_lm import CausalLM
@@ -24,8 +25,6 @@ from fusegraph.runner.spec_decode.pickers import Picker, choose_picker
 from fusegraph.runner.state.cache_pool import CachePool
 from fusegraph.runner.state.requests import RequestTable
 
-ABSENT = -1  # in a tail
-
 
 @dataclass(frozen=True, slots=True)
 class DFlashDrafter:
@@ -38,6 +37,7 @@ class DFlashDrafter:
     head: DFlashHead
     caches: Sequence[LayerCache]
     rows: RequestTable
+    ops: Ops
     pick: Picker
     first_scratch_slot: int
     aux_layers: tuple[int, ...]
@@ -52,62 +52,54 @@ class DFlashDrafter:
         rows, ids, steps = self.rows, verified.cursor.ids, verified.steps
         if steps == 0:
             return
-        anchors = rows.length[ids] - 1
-        hidden = self._fill_blocks(verified, anchors, steps)
-        logits = verified.project(hidden.flatten(0, 1), self.head.head).unflatten(0, (len(ids), steps))
-        drafts, confidence_inputs = self._choose(logits, hidden, ids, anchors)
-        rows.tokens[ids[:, None], anchors[:, None] + 1 + counting(steps, ids)] = drafts
-        rows.drafted[ids] = torch.full_like(ids, steps)
-        if rows.layout.packs:
-            rows.confidence[:, :steps][ids] = self._chances(logits, confidence_inputs).cumprod(1)
-
-    def _fill_blocks(self, verified: Verified, anchors: Tensor, steps: int) -> Tensor:
-        """The hidden state of each draft, as `[rows, steps, hidden]`."""
-        rows, ids, config = self.rows, verified.cursor.ids, self.head.config
+        config = self.head.config
         size = config.block_for(steps)
-        offsets = counting(size, ids)
-        token_ids = torch.where(offsets == 0, rows.tokens[ids, anchors][:, None], config.mask_token_id).flatten()
-        positions = (anchors[:, None] + offsets).flatten()
-        every = counting(len(token_ids), ids)
-        slots = self.first_scratch_slot + every
-        whole_block = slots.view(-1, 1, size).expand(-1, size, -1)
-        context = torch.minimum(anchors, verified.cursor.end)
+        blocks = self.ops.read_blocks(rows.table, verified.cursor, size, config.mask_token_id, self.first_scratch_slot)
+        hidden = self._fill(blocks, ids)[:, -steps:].contiguous()
+        logits = verified.project(hidden.flatten(0, 1), self.head.head).unflatten(0, (len(ids), steps))
+        drafts, confidence_inputs = self._choose(logits, hidden, ids, blocks)
+        chances = self._chances(logits, confidence_inputs) if rows.layout.packs else None
+        self.ops.write_drafts(rows.table, ids, drafts, chances, rows.confidence)
+
+    def _fill(self, blocks: Blocks, ids: Tensor) -> Tensor:
+        """The hidden state of each token of the blocks, as `[rows, size, hidden]`."""
+        rows = self.rows
 
         @cache
-        def seen(mask: BlockMask) -> tuple[Batch, Ends]:
-            tail = whole_block.masked_fill(offsets > offsets[:, None], ABSENT) if mask.causal else whole_block
-            view = AttentionMetadata(
-                rows.table.page_table, ids, context, positions, tail=tail.contiguous().flatten(0, 1)
-            )
-            asking = replace(view, positions=anchors[:, None].repeat(1, size).flatten()) if mask.from_anchor else view
-            return scratch_batch(rows, token_ids, slots, view), Ends(every, asking)
+        def seen(mask: BlockMask) -> tuple[Batch, Ends | None]:
+            tail = blocks.causal_tail if mask.causal else blocks.whole_tail
+            view = AttentionMetadata(rows.table.page_table, ids, blocks.context, blocks.positions, tail=tail)
+            batch = scratch_batch(rows, blocks.token_ids, blocks.slots, view)
+            if not mask.from_anchor:
+                return batch, None
+            anchors = blocks.anchors[:, None].repeat(1, tail.shape[1]).flatten()
+            return batch, Ends(counting(len(anchors), ids), replace(view, positions=anchors))
 
-        hidden = self.head(token_ids, seen, self.caches)
-        return hidden.view(len(ids), size, -1)[:, -steps:].contiguous()
+        return self.head(blocks.token_ids, seen, self.caches).view(len(ids), -1, self.head.config.layers.hidden_size)
 
-    def _choose(self, logits: Tensor, hidden: Tensor, ids: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose(self, logits: Tensor, hidden: Tensor, ids: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
         """The drafts as `[rows, steps]`, and what a confidence head reads for each. A Markov head changes `logits`."""
         if (markov := self.head.markov) is None:
-            return self.pick.block(logits, ids, anchors), hidden
-        drafts, embedded = [self.rows.tokens[ids, anchors]], []
+            return self.pick.block(logits, ids, blocks.anchors), hidden
+        drafts, embedded = [blocks.token_ids.view(len(ids), -1)[:, 0]], []
+        positions = blocks.positions.view(len(ids), -1).T.contiguous()
         state = hidden.new_zeros(len(ids), self.head.config.markov_rank)
-        for step in range(logits.shape[1]):
+        for step, own in enumerate(logits.unbind(1)):
             embedded.append(markov.embed(drafts[-1]))
             bias, state = markov.bias(embedded[-1], hidden[:, step], state)
-            drafts.append(self.pick(logits[:, step].add_(bias), ids, anchors + step, step))
+            drafts.append(self.pick(self.ops.add(own, bias, own), ids, positions[step], step))
         if self.head.config.confidence_inputs > hidden.shape[2]:
             hidden = torch.cat([hidden, torch.stack(embedded, dim=1)], dim=2)
         return torch.stack(drafts[1:], dim=1), hidden
 
     def _chances(self, logits: Tensor, confidence_inputs: Tensor) -> Tensor:
-        """How likely each draft is accepted if those before it are. This uses up `logits`.
+        """How likely each draft is accepted if those before it are.
 
         It must not depend on which token was drawn, or leaving out the unlikely drafts would change the distribution of
         those that are verified.
         """
         if (confidence := self.head.confidence) is None:
-            # In place: a copy of a wide round's logits takes hundreds of MiB, which no estimate has.
-            return 1 / logits.sub_(logits.amax(2, keepdim=True)).exp_().sum(2, dtype=torch.float32)
+            return self.ops.top_chance(logits.flatten(0, 1)).view(logits.shape[:2])
         return confidence(confidence_inputs.flatten(0, 1)).view(logits.shape[:2]).float().sigmoid()
 
 
@@ -142,6 +134,6 @@ class DFlashMethod:
 
         def build(rows: RequestTable, pool: CachePool) -> DFlashDrafter:
             pick = choose_picker(rows, ops, head.vocabulary.token_ids())
-            return DFlashDrafter(head, pool.draft_layers, rows, pick, pool.first_scratch_slot, self.aux_layers)
+            return DFlashDrafter(head, pool.draft_layers, rows, ops, pick, pool.first_scratch_slot, self.aux_layers)
 
         return DeclaredDrafter(head.cache_specs, build)
