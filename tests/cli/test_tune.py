@@ -44,6 +44,7 @@ def test_each_run_adds_to_the_file_that_the_engine_finds(tune, tmp_path, monkeyp
         (48, 16, False),
         (16, 16, False),
         (32, 16, True),
+        (64, 16, False),
         (16, 32, False),
         (read_config(model).vocab_size, 16, False),
     ]

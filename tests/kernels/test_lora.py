@@ -14,6 +14,7 @@ from fusegraph.kernels.ops import REFERENCE
     [
         (1, [40], 1100, 16, 2, False),
         (3, [72, 72], 12000, 16, 2, True),
+        pytest.param(2, [40], 6000, 64, 1, False, marks=pytest.mark.full),
         (9, [296, 24, 24], 72, 5, 3, False),
         pytest.param(150, [40, 24], 72, 5, 3, False, marks=pytest.mark.full),
         (7, [264, 264], 600, 8, 2, True),

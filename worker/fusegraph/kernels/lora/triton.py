@@ -32,7 +32,7 @@ class _Tiles(NamedTuple):
 
 # By the most tokens of a pass. Measured on an H100, with Qwen3-8B's projections and rank 16.
 TILES = {
-    4: _Tiles((16, 512), (16, 64), 32, (4, 2)),
+    4: _Tiles((16, 512), (16, 32), 32, (2, 1)),
     128: _Tiles((16, 512), (16, 128), 8, (2, 2)),
     1024: _Tiles((16, 256), (16, 128), 8, (2, 2)),
     math.inf: _Tiles((64, 128), (32, 128), 2, (4, 4)),
