@@ -26,6 +26,7 @@ from tests.support.eagle_rounds import chains, recorded_logits, start_drafting, 
 from tests.support.engines import CHEAP_PLATFORMS, answer, drain, generate, greedy, random_prompts, start, submit
 from tests.support.mixed_steps import mixed, staggered
 from tests.support.oracle import assert_greedy
+from tests.support.quantized import write_fp8
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(jit.script_method|`past_key_values` is deprecated)")
 
@@ -123,6 +124,16 @@ def small(tiny):
 def head(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dflash")
     return AuthorsHead(small, folder, block_size=16, layers=WINDOWED, target_layer_ids=[0, 1]).folder
+
+
+def test_a_quantized_head_drafts_as_its_rounded_weights_do(small, head, tmp_path):
+    def logits_with(folder):
+        with recorded_logits() as logits:
+            answer(start_drafting(small, "eager", folder), random_prompts([21], vocab=4), greedy(6, ignore_eos=True))
+        return torch.stack(logits)
+
+    quantized, rounded = write_fp8(head, tmp_path)
+    torch.testing.assert_close(logits_with(quantized), logits_with(rounded), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("platform", ["tape", pytest.param("cuda", marks=pytest.mark.gpu)])

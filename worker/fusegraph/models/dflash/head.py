@@ -78,8 +78,10 @@ class DFlashHead:
 
 
 def _without_queries(layer: Mixer) -> Attention:
-    """The same layer for tokens that only store. Most of its projection's rows are then not read."""
-    assert isinstance(layer, PlainAttention | GeneralAttention) and isinstance(layer.qkv, UnquantizedLinear)
+    """The same layer for tokens that only store. Most rows of a plain projection are then not read."""
+    assert isinstance(layer, PlainAttention | GeneralAttention)
+    if not isinstance(layer.qkv, UnquantizedLinear):
+        return layer
     qkv, kept = layer.qkv, slice(layer.heads * layer.kv.shape[-1], None)
     projection = replace(qkv, weight=qkv.weight[kept], bias=None if qkv.bias is None else qkv.bias[kept])
     return replace(layer, heads=0, qkv=projection)
