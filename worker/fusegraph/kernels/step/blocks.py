@@ -10,7 +10,7 @@ from fusegraph.kernels.step.reference import Cursor, RowTable
 ABSENT = -1  # in a tail
 
 
-class Blocks(NamedTuple):
+class DraftBlocks(NamedTuple):
     """One block for each row: its anchor, which is the row's last token, followed by mask tokens. All are int32."""
 
     anchors: Tensor  # [rows]: the anchor's position
@@ -22,14 +22,14 @@ class Blocks(NamedTuple):
     causal_tail: Tensor  # [tokens, size]: those up to its own
 
 
-def read_blocks(table: RowTable, cursor: Cursor, size: int, mask_token: int, first_slot: int) -> Blocks:
+def read_blocks(table: RowTable, cursor: Cursor, size: int, mask_token: int, first_slot: int) -> DraftBlocks:
     """The blocks of rows that have committed a round's tokens. The cursor is from before that."""
     ids = cursor.ids
     anchors = table.length[ids] - 1
     offsets = torch.arange(size, dtype=torch.int32, device=ids.device)
     slots = first_slot + torch.arange(len(ids) * size, dtype=torch.int32, device=ids.device)
     tail = slots.view(-1, 1, size).repeat(1, size, 1)
-    return Blocks(
+    return DraftBlocks(
         anchors=anchors,
         context=torch.minimum(anchors, cursor.end),
         token_ids=torch.where(offsets == 0, table.tokens[ids, anchors][:, None], mask_token).flatten(),

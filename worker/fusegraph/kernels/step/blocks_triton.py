@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusegraph.kernels.pdl import chained, take_turn
 from fusegraph.kernels.step import blocks as reference
-from fusegraph.kernels.step.blocks import Blocks
+from fusegraph.kernels.step.blocks import DraftBlocks
 from fusegraph.kernels.step.reference import Cursor, RowTable
 
 ABSENT = tl.constexpr(reference.ABSENT)
@@ -20,7 +20,7 @@ def _read_blocks(
     lengths: tl.tensor,
     ids: tl.tensor,
     ends: tl.tensor,
-    out: Blocks,
+    out: DraftBlocks,
     size: tl.tensor,
     mask_token: tl.tensor,
     first_slot: tl.tensor,
@@ -44,10 +44,10 @@ def _read_blocks(
     tl.store(out.causal_tail + cells, tl.where(offset[None, :] > offset[:, None], ABSENT, tail), mask=square)
 
 
-def read_blocks(table: RowTable, cursor: Cursor, size: int, mask_token: int, first_slot: int) -> Blocks:
+def read_blocks(table: RowTable, cursor: Cursor, size: int, mask_token: int, first_slot: int) -> DraftBlocks:
     assert size <= BLOCK
     ids, tokens = cursor.ids, len(cursor.ids) * size
-    blocks = Blocks(
+    blocks = DraftBlocks(
         *(torch.empty_like(ids) for _ in range(2)),
         *(ids.new_empty(tokens) for _ in range(3)),
         *(ids.new_empty(tokens, size) for _ in range(2)),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusegraph.kernels.attention.reference import AttentionMetadata
 from fusegraph.kernels.ops import Ops
-from fusegraph.kernels.step.blocks import Blocks
+from fusegraph.kernels.step.blocks import DraftBlocks
 from fusegraph.layers.batch import Batch, Ends
 from fusegraph.layers.cache import LayerCache
 from fusegraph.models.causal_lm import CausalLM
@@ -61,7 +61,7 @@ class DFlashDrafter:
         chances = self._chances(logits, confidence_inputs) if rows.layout.packs else None
         self.ops.write_drafts(rows.table, ids, drafts, chances, rows.confidence)
 
-    def _fill(self, blocks: Blocks, ids: Tensor) -> Tensor:
+    def _fill(self, blocks: DraftBlocks, ids: Tensor) -> Tensor:
         """The hidden state of each token of the blocks, as `[rows, size, hidden]`."""
         rows = self.rows
 
@@ -77,7 +77,7 @@ class DFlashDrafter:
 
         return self.head(blocks.token_ids, seen, self.caches).view(len(ids), -1, self.head.config.layers.hidden_size)
 
-    def _choose(self, logits: Tensor, hidden: Tensor, ids: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    def _choose(self, logits: Tensor, hidden: Tensor, ids: Tensor, blocks: DraftBlocks) -> tuple[Tensor, Tensor]:
         """The drafts as `[rows, steps]`, and what a confidence head reads for each. A Markov head changes `logits`."""
         if (markov := self.head.markov) is None:
             return self.pick.block(logits, ids, blocks.anchors), hidden
