@@ -18,7 +18,8 @@ def argmax(logits: Tensor) -> Tensor:
 
 def top_chance(logits: Tensor) -> Tensor:
     """The probability of each row's likeliest token, in float32."""
-    return 1 / (logits - logits.amax(-1, keepdim=True)).exp_().sum(-1, dtype=torch.float32)
+    # Row by row: a copy of a wide round's logits takes hundreds of MiB, which no estimate has.
+    return 1 / torch.stack([(row - row.max()).exp_().sum(dtype=torch.float32) for row in logits])
 
 
 def residual(target: Tensor, proposal: Tensor) -> Tensor:

@@ -48,9 +48,13 @@ def read_blocks(table: RowTable, cursor: Cursor, size: int, mask_token: int, fir
     assert size <= BLOCK
     ids, tokens = cursor.ids, len(cursor.ids) * size
     blocks = DraftBlocks(
-        *(torch.empty_like(ids) for _ in range(2)),
-        *(ids.new_empty(tokens) for _ in range(3)),
-        *(ids.new_empty(tokens, size) for _ in range(2)),
+        anchors=torch.empty_like(ids),
+        context=torch.empty_like(ids),
+        token_ids=ids.new_empty(tokens),
+        positions=ids.new_empty(tokens),
+        slots=ids.new_empty(tokens),
+        whole_tail=ids.new_empty(tokens, size),
+        causal_tail=ids.new_empty(tokens, size),
     )
     _read_blocks[(len(ids),)](
         *(table.tokens, table.length, ids, cursor.end, blocks),
