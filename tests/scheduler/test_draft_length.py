@@ -93,6 +93,15 @@ def test_the_widest_round_is_timed_at_a_new_batch_size_only_if_drafts_are_accept
     assert simulation.pace.best == CEILING
 
 
+def test_drafts_that_miss_are_not_tried_at_the_batch_sizes_that_a_draining_load_passes():
+    simulation = Simulation(64)
+    simulation.speed(500, 0, 0.5)
+    for simulation.rows in range(63, 43, -1):
+        for _ in range(5):
+            simulation.speed(1, 0, 0.5)
+            assert simulation.drafted == 0
+
+
 @pytest.mark.parametrize(("sixteen_bits", "seeded", "steps"), [(True, True, 3), (True, False, 0), (False, True, 0)])
 def test_a_seed_fixes_the_steps_where_their_number_could_change_its_answer(sixteen_bits, seeded, steps):
     speculation = Speculation(Mtp(), "Ngram", DraftCounts(CEILING), lambda rows: rows, seeds_fix_steps=sixteen_bits)

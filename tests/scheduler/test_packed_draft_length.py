@@ -6,7 +6,7 @@ import pytest
 
 from fusegraph.core.draft_counts import DraftCounts
 from fusegraph.core.settings import Mtp
-from fusegraph.core.step_plan import StepPlan, StepResult
+from fusegraph.core.step_plan import NOT_DRAFTED, StepPlan, StepResult
 from fusegraph.scheduler.spec_decode import Speculation
 
 ROWS, STEPS = 32, 15
@@ -34,9 +34,10 @@ def speed(load, step_cost, rounds, fixed=None):
         if pending:
             speculation.observe(*pending)
         count = plan.average_steps or plan.steps
-        verified, drafted = shares(rates, min(drafted, plan.steps), ROWS * count), plan.steps
+        verified = shares(rates, min(drafted, plan.steps), ROWS * count) if drafted else [NOT_DRAFTED] * ROWS
+        drafted = plan.steps
         runs = [
-            1 + next((step for step in range(own) if dice.random() >= rate), own)
+            1 + next((step for step in range(own) if dice.random() >= rate), max(own, 0))
             for own, rate in zip(verified, rates, strict=True)
         ]
         cost = 1 + step_cost * count

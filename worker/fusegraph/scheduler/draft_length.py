@@ -15,6 +15,7 @@ FIRST_SAMPLES = 2
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.5, 0.2
 CORRECTING = 0.1  # how far a packed round moves the correction of its count
 LEAST_GAIN = 1.1  # tokens a round, below which only the narrowest round is worth trying
+SETTLED = 16  # rounds at a batch size before even that is tried. Sizes that the load only passes through never are
 PROBE_ROUNDS = 2  # one to draft, one to verify
 PROBE_SHARE = 0.005
 PROBE_GAPS = 16, 256  # rounds
@@ -58,6 +59,10 @@ class RoundTimes:
 
     def __contains__(self, steps: int) -> bool:
         return self._samples[steps] >= FIRST_SAMPLES
+
+    @property
+    def rounds(self) -> int:
+        return self._samples.total()
 
     def observe(self, steps: int, seconds: float, just_switched: bool) -> None:
         """A disturbance only ever makes a round slower, so a fast one is believed sooner than a slow one."""
@@ -118,7 +123,7 @@ class DraftLengthPolicy:
         times, choices = self._times[bucket], self._counts.choices(bucket, steps)
         unpacked = self._acceptance.tokens_per_round()
         if choices[-1] not in times and unpacked[choices[-1]] < LEAST_GAIN:
-            choices = choices[:2]
+            choices = choices[: 2 if times.rounds >= SETTLED else 1]
         for count in (choices[-1], 0):
             if count not in times:  # trying it teaches nothing while steps go untimed, as most do under load
                 return count if self._timing else _at_most(choices, self.best)
