@@ -149,6 +149,9 @@ def launch_all(dtype, heads, kv_heads, dim, vocab):
     ops.report_logprobs(logits, ints(4), ints(2), table.settings, 14, ints(4, 42))
     ops.argmax(logits)
     ops.top_chance(logits)
+    for rank, token_ids in ((256, ints(vocab)), (600, None)):
+        matrix = torch.zeros(vocab, rank, dtype=dtype)
+        ops.markov_drafts(logits.view(2, 2, vocab), ints(2), matrix, matrix, token_ids)
     ops.best_continuations(
         logits, ints(2), torch.zeros(2, 2), ints(2, 2), SearchTable(ints(3, 16), ints(3, 2, 8), {}), 4
     )

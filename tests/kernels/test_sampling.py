@@ -145,6 +145,28 @@ def test_the_top_chance_is_the_softmaxs_highest_also_past_a_block_of_impossible_
         target.assert_close(ops.top_chance(logits), logits.float().softmax(-1).amax(-1))
 
 
+@pytest.mark.parametrize(("rows", "rank", "mapped"), [(1, 256, True), (18, 8, False), (3, 300, True)])
+def test_markov_drafts_follow_each_other(target, rows, rank, mapped):
+    """Small integers keep every sum exact, and make ties, of which the first column wins."""
+    vocab = 150
+    logits, embedding, weight = (
+        target.random(*shape).sign() for shape in ((rows, 4, vocab), (2 * vocab, rank), (vocab, rank))
+    )
+    logits[0, 1] -= 100
+    anchors = target.ints(range(3 * rows))[::3]
+    arguments = anchors, embedding, weight, target.ints(range(1, 2 * vocab, 2)) if mapped else None
+    expected = REFERENCE.markov_drafts(biased := logits.clone(), *arguments)
+    assert target.ops.markov_drafts(logits, *arguments).tolist() == expected.tolist()
+    assert torch.equal(logits, biased)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, -torch.inf], ids=["nan", "-nan", "-inf"])
+def test_markov_drafts_are_tokens_whatever_the_logits(target, value):
+    logits, matrix = target.random(2, 3, 70).fill_(value), target.random(70, 16)
+    drafts = target.ops.markov_drafts(logits, target.ints([1, 2]), matrix, matrix, None)
+    assert all(0 <= token < 70 for token in drafts.flatten().tolist())
+
+
 def test_argmax_takes_the_first_of_equals_in_a_slice(target):
     logits = target.random(3, 9100)[:, :9000]
     logits[0, [8999, 4097, 4200]] = 9

@@ -10,7 +10,6 @@ import torch
 from fusegraph.core.request import Sampling
 from fusegraph.errors import ModelUnavailable, UnsupportedModel
 from fusegraph.runner.spec_decode.dflash import DFlashDrafter
-from fusegraph.runner.spec_decode.pickers import GreedyPicker
 from tests.distributed.prefill_decode.pair import Pair
 from tests.support.dflash import (
     MASK,
@@ -60,11 +59,14 @@ FULL = greedy(20, ignore_eos=True)
 def test_draft_logits_and_confidence_are_those_of_the_layouts_package(target, tmp_path, name):
     head, prompts = (QUICK | LONG)[name](target, tmp_path), random_prompts([2, 21], vocab=12)
     logits, chances = [], []
-    pick, rate = GreedyPicker.__call__, DFlashDrafter._chances
-    with (
-        mock.patch.object(GreedyPicker, "__call__", lambda *all: (logits.extend(all[1].clone()), pick(*all))[1]),
-        mock.patch.object(DFlashDrafter, "_chances", lambda *all: (chances.extend(own := rate(*all)), own)[1]),
-    ):
+    rate = DFlashDrafter._chances
+
+    def spy(drafter, own_logits, *arguments):
+        logits.extend(own_logits.flatten(0, 1).clone())
+        chances.extend(own := rate(drafter, own_logits, *arguments))
+        return own
+
+    with mock.patch.object(DFlashDrafter, "_chances", spy):
         engine = start_drafting(target, "eager", tmp_path, head.steps, {"adaptive": True})
         engine._speculation._pace = None  # it rates its drafts, but drafts them all
         answers = answer(engine, prompts, greedy(8, ignore_eos=True))

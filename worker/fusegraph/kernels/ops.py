@@ -21,7 +21,7 @@ from fusegraph.kernels.rope import gate
 from fusegraph.kernels.rope import general as general_rope
 from fusegraph.kernels.rope import latent as latent_rope
 from fusegraph.kernels.rope import reference as rope
-from fusegraph.kernels.sampling import logprobs
+from fusegraph.kernels.sampling import logprobs, markov
 from fusegraph.kernels.sampling import reference as sampling
 from fusegraph.kernels.step import blocks, suffix
 from fusegraph.kernels.step import reference as rounds
@@ -67,6 +67,7 @@ class Ops:
     sample = staticmethod(sampling.sample)
     argmax = staticmethod(sampling.argmax)
     top_chance = staticmethod(sampling.top_chance)
+    markov_drafts = staticmethod(markov.markov_drafts)
     draw = staticmethod(sampling.draw)
     report_logprobs = staticmethod(logprobs.report_logprobs)
     read_blocks = staticmethod(blocks.read_blocks)

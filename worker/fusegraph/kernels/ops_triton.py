@@ -22,6 +22,7 @@ from fusegraph.kernels.rope import latent_triton as latent_rope
 from fusegraph.kernels.rope import triton as rope
 from fusegraph.kernels.sampling import chance_triton as chance
 from fusegraph.kernels.sampling import logprobs_triton as logprobs
+from fusegraph.kernels.sampling import markov_triton as markov
 from fusegraph.kernels.sampling import triton as sampling
 from fusegraph.kernels.step import blocks_triton as blocks
 from fusegraph.kernels.step import suffix_triton as suffix
@@ -65,6 +66,7 @@ class TritonOps(Ops):
     sample = staticmethod(sampling.sample)
     argmax = staticmethod(sampling.argmax)
     top_chance = staticmethod(chance.top_chance)
+    markov_drafts = staticmethod(markov.markov_drafts)
     draw = staticmethod(sampling.draw)
     report_logprobs = staticmethod(logprobs.report_logprobs)
     read_blocks = staticmethod(blocks.read_blocks)

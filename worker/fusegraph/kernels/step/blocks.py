@@ -21,6 +21,10 @@ class DraftBlocks(NamedTuple):
     whole_tail: Tensor  # [tokens, size]: the slots of a token's block
     causal_tail: Tensor  # [tokens, size]: those up to its own
 
+    @property
+    def anchor_tokens(self) -> Tensor:
+        return self.token_ids.view(len(self.anchors), -1)[:, 0]
+
 
 def read_blocks(table: RowTable, cursor: Cursor, size: int, mask_token: int, first_slot: int) -> DraftBlocks:
     """The blocks of rows that have committed a round's tokens. The cursor is from before that."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusegraph.models.dflash.config import DFlashConfig
+from fusegraph.models.formats.unquantized import UnquantizedLinear
 from fusegraph.models.layer_factory import LayerFactory
 
 NAME = "markov_head"
@@ -14,11 +15,16 @@ class MarkovHead:
 
     def __init__(self, config: DFlashConfig, make: LayerFactory) -> None:
         rank = config.markov_rank
-        self._embedding = make.parameters.stacked({f"{NAME}.markov_w1.weight": config.layers.vocab_size}, rank)
+        self.embedding = make.parameters.stacked({f"{NAME}.markov_w1.weight": config.layers.vocab_size}, rank)
         self._out = make.linear({f"{NAME}.markov_w2": config.draft_vocab_size}, rank)
 
+    @property
+    def plain_weight(self) -> Tensor | None:
+        """The matrix whose product with the embedded token before is the whole bias, if there is one."""
+        return self._out.weight if type(self) is MarkovHead and isinstance(self._out, UnquantizedLinear) else None
+
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding.index_select(0, tokens)
+        return self.embedding.index_select(0, tokens)
 
     def bias(self, before: Tensor, hidden: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One draft's bias and the next state. `before` is the embedded token before; a state starts at 0."""

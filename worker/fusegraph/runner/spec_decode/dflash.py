@@ -20,8 +20,9 @@ from fusegraph.models.layer_factory import LayerFactory
 from fusegraph.models.loader.parameters import Parameters
 from fusegraph.runner.forward import Prefilled, Verified
 from fusegraph.runner.inputs import counting, scratch_batch
+from fusegraph.runner.spec_decode.block_pickers import BlockPicker, choose_block_picker
 from fusegraph.runner.spec_decode.method import DeclaredDrafter
-from fusegraph.runner.spec_decode.pickers import Picker, choose_picker
+from fusegraph.runner.spec_decode.pickers import choose_picker
 from fusegraph.runner.state.cache_pool import CachePool
 from fusegraph.runner.state.requests import RequestTable
 
@@ -38,7 +39,7 @@ class DFlashDrafter:
     caches: Sequence[LayerCache]
     rows: RequestTable
     ops: Ops
-    pick: Picker
+    pick: BlockPicker
     first_scratch_slot: int
     aux_layers: tuple[int, ...]
 
@@ -57,8 +58,8 @@ class DFlashDrafter:
         blocks = self.ops.read_blocks(rows.table, verified.cursor, size, config.mask_token_id, self.first_scratch_slot)
         hidden = self._fill(blocks, ids)[:, -steps:].contiguous()
         logits = verified.project(hidden.flatten(0, 1), self.head.head).unflatten(0, (len(ids), steps))
-        drafts, confidence_inputs = self._choose(logits, hidden, ids, blocks)
-        chances = self._chances(logits, confidence_inputs) if rows.layout.packs else None
+        drafts = self.pick(logits, hidden, ids, blocks)
+        chances = self._chances(logits, hidden, blocks, drafts) if rows.layout.packs else None
         self.ops.write_drafts(rows.table, ids, drafts, chances, rows.confidence)
 
     def _fill(self, blocks: DraftBlocks, ids: Tensor) -> Tensor:
@@ -77,30 +78,19 @@ class DFlashDrafter:
 
         return self.head(blocks.token_ids, seen, self.caches).view(len(ids), -1, self.head.config.layers.hidden_size)
 
-    def _choose(self, logits: Tensor, hidden: Tensor, ids: Tensor, blocks: DraftBlocks) -> tuple[Tensor, Tensor]:
-        """The drafts as `[rows, steps]`, and what a confidence head reads for each. A Markov head changes `logits`."""
-        if (markov := self.head.markov) is None:
-            return self.pick.block(logits, ids, blocks.anchors), hidden
-        drafts, embedded = [blocks.token_ids.view(len(ids), -1)[:, 0]], []
-        positions = blocks.positions.view(len(ids), -1).T.contiguous()
-        state = hidden.new_zeros(len(ids), self.head.config.markov_rank)
-        for step, own in enumerate(logits.unbind(1)):
-            embedded.append(markov.embed(drafts[-1]))
-            bias, state = markov.bias(embedded[-1], hidden[:, step], state)
-            drafts.append(self.pick(self.ops.add(own, bias, own), ids, positions[step], step))
-        if self.head.config.confidence_inputs > hidden.shape[2]:
-            hidden = torch.cat([hidden, torch.stack(embedded, dim=1)], dim=2)
-        return torch.stack(drafts[1:], dim=1), hidden
-
-    def _chances(self, logits: Tensor, confidence_inputs: Tensor) -> Tensor:
+    def _chances(self, logits: Tensor, hidden: Tensor, blocks: DraftBlocks, drafts: Tensor) -> Tensor:
         """How likely each draft is accepted if those before it are.
 
         It must not depend on which token was drawn, or leaving out the unlikely drafts would change the distribution of
         those that are verified.
         """
-        if (confidence := self.head.confidence) is None:
-            return self.ops.top_chance(logits.flatten(0, 1)).view(logits.shape[:2])
-        return confidence(confidence_inputs.flatten(0, 1)).view(logits.shape[:2]).float().sigmoid()
+        head, inputs = self.head, hidden.flatten(0, 1)
+        if head.confidence is None:
+            return self.ops.top_chance(logits.flatten(0, 1)).view(drafts.shape)
+        if head.markov is not None and head.config.confidence_inputs > inputs.shape[1]:
+            before = torch.cat([blocks.anchor_tokens[:, None], drafts[:, :-1]], dim=1)
+            inputs = torch.cat([inputs, head.markov.embed(before.flatten())], dim=1)
+        return head.confidence(inputs).view(drafts.shape).float().sigmoid()
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +101,7 @@ class DFlashMethod:
     config: DFlashConfig
 
     lookahead = 0
+    lag = 0
     answer_tokens = 0
     spread = 2  # each token of a block costs the head's layers, and a row of logits
 
@@ -133,7 +124,7 @@ class DFlashMethod:
         head = DFlashHead(self.config, LayerFactory(self.config.layers, parameters, ops, positions), target)
 
         def build(rows: RequestTable, pool: CachePool) -> DFlashDrafter:
-            pick = choose_picker(rows, ops, head.vocabulary.token_ids())
+            pick = choose_block_picker(ops, head, choose_picker(rows, ops, head.vocabulary.token_ids()))
             return DFlashDrafter(head, pool.draft_layers, rows, ops, pick, pool.first_scratch_slot, self.aux_layers)
 
         return DeclaredDrafter(head.cache_specs, build)
