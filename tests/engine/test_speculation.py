@@ -2,12 +2,15 @@
 
 import random
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
 
 from fusegraph.core.request import Sampling
+from fusegraph.core.step_plan import PAGE_TOKENS
 from fusegraph.errors import InvalidSettings
+from fusegraph.runner.spec_decode.draft_model import ModelDrafter
 from tests.support.engines import (
     CHEAP_PLATFORMS,
     Answer,
@@ -97,6 +100,36 @@ def test_steps_change_under_running_requests(model, platform):
     assert_greedy(model, PROMPTS[:2], [answers[each].tokens for each in ids], 70)
     with pytest.raises(InvalidSettings, match=r"0 to maxSteps \(3\)"):
         engine.set_steps(4)
+
+
+@pytest.mark.parametrize("rounds", [1, 16, 37])
+@pytest.mark.parametrize("prefill_tokens", [32, 128])
+def test_a_draft_model_catches_up_after_rounds_without_drafts(model, platform, rounds, prefill_tokens):
+    """The target is its own draft model, so every draft stands unless some KV is missing."""
+    engine = start(model, platform, model, mtp=mtp(0, 3), limits={"maxPrefillTokens": prefill_tokens})
+    prompts, answers = random_prompts([2, 5, 19]), defaultdict(Answer)
+    ids = [submit(engine, prompt, greedy(60, ignore_eos=True)) for prompt in prompts]
+    for _ in range(rounds):
+        advance(engine, answers)
+    engine.set_steps(3)
+    drain(engine, answers)
+    assert_greedy(model, prompts, [answers[each].tokens for each in ids], 60)
+    for each in ids:
+        assert set(answers[each].runs[rounds + 3 : -1]) == {4}
+
+
+def test_a_draft_model_runs_once_in_16_rounds_without_drafts_and_keeps_no_earlier_owners_kv(model):
+    engine = start(model, "eager", model, mtp=mtp(0, 3))
+    drafter = engine._runner.decoder.drafter
+    for cache in drafter.caches:
+        cache["kv"].fill_(torch.nan)
+    with mock.patch.object(ModelDrafter, "_forward", autospec=True, side_effect=ModelDrafter._forward) as passes:
+        generate(engine, [PROMPTS[0]], greedy(43, ignore_eos=True))
+    assert passes.call_count == 1 + 2
+    for cache in drafter.caches:
+        slots = cache["kv"][PAGE_TOKENS:].flatten(1)
+        computed, erased = (slots.abs().sum(1) > 0).sum(), (slots == 0).all(1).sum()
+        assert (computed, erased) == (5 + 32, 42 - 32)
 
 
 @pytest.mark.parametrize("vocab", [200, 400])

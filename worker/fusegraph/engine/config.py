@@ -58,7 +58,8 @@ class EngineConfig:
     def draft_counts(self) -> DraftCounts:
         if (mtp := self.settings.mtp) is None:
             return DraftCounts()
-        return DraftCounts(self.max_steps, min(mtp.steps, self.max_steps), self.draft.spread if mtp.adaptive else 1)
+        spread = self.draft.spread if mtp.adaptive else 1
+        return DraftCounts(self.max_steps, min(mtp.steps, self.max_steps), spread, self.draft.lag)
 
     @property
     def samples_drafts(self) -> bool:

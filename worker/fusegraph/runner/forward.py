@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from fusegraph.layers.cache import LayerCache
 from fusegraph.layers.linear import Linear
 from fusegraph.models.causal_lm import CausalLM
 from fusegraph.runner.graphs.outputs import LogitsBuffers
-from fusegraph.runner.graphs.shapes import DecodeStep, MixedStep, PackedStep, Prefill, ScoringPrefill
+from fusegraph.runner.graphs.shapes import CatchUp, DecodeStep, MixedStep, PackedStep, Prefill, ScoringPrefill
 from fusegraph.runner.inputs import chunk_batch, chunk_ends, mixed_batch, window_batch
 from fusegraph.runner.packing import pack_round
 from fusegraph.runner.prefill import PrefillPass
@@ -65,6 +65,13 @@ class Drafter(Protocol):
         """Write the next round's drafts after each row's tokens, and their number to `RequestTable.drafted`."""
 
 
+class LaggingDrafter(Drafter, Protocol):
+    """A drafter that sits out the rounds that have no drafts."""
+
+    def catch_up(self, batch: Batch) -> None:
+        """Compute its state for tokens that it has missed, or computed before."""
+
+
 class NoDrafter:
     """The `Drafter` of plain decoding, which proposes nothing."""
 
@@ -82,7 +89,7 @@ class NoDrafter:
 class Forward:
     """The device's work for a prefill, a round and a mixed step. Plain decoding is a round with no drafts.
 
-    All are generators, which first yield between the logits and their use.
+    All are generators. Those with logits first yield between them and their use.
     """
 
     model: CausalLM
@@ -153,6 +160,14 @@ class Forward:
         verified = self._verify(shape, cursor, window, features[of_round], logits[of_round])
         yield from self.drafter.prefill(Prefilled(prompts, token_rows, features))
         yield from self._propose(verified, guided)
+
+    def catch_up(self, shape: CatchUp) -> Iterator[None]:
+        """Give the drafter the tokens before each row's newest, which the coming round gives it."""
+        yield from ()
+        for ids in self.rows.round_rows[: shape.rows].split(shape.rows_at_once):
+            now = self.ops.locate(self.rows.table, ids)
+            earlier = Cursor(ids, (now.last - shape.lag).clamp(min=0), torch.minimum(now.last, now.end))
+            cast(LaggingDrafter, self.drafter).catch_up(window_batch(self.rows, self.ops, earlier, shape.lag))
 
     def _end_chunks(self, batch: Batch, last: Tensor, logits: Tensor) -> None:
         """Choose a token after each chunk, and commit it if the chunk completes its prompt."""

@@ -11,7 +11,16 @@ from fusegraph.runner.beam.forward import BeamForward
 from fusegraph.runner.forward import Forward
 from fusegraph.runner.graphs.bindings import Bindings
 from fusegraph.runner.graphs.cache import GraphCache, Step, Work
-from fusegraph.runner.graphs.shapes import BeamStep, DecodeStep, FirstPick, MixedStep, PackedStep, Prefill, Shape
+from fusegraph.runner.graphs.shapes import (
+    BeamStep,
+    CatchUp,
+    DecodeStep,
+    FirstPick,
+    MixedStep,
+    PackedStep,
+    Prefill,
+    Shape,
+)
 from fusegraph.runner.prefill import PrefillPass
 
 
@@ -25,9 +34,11 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape, adapted: bool, guided: bool = False) -> "Key":
-        """A mixed step has only the guided form: it lasts so long that a second launch costs nothing. A first pick
-        runs no layer."""
-        return cls(shape, guided or isinstance(shape, MixedStep), adapted and not isinstance(shape, FirstPick))
+        """A mixed step has only the guided form: it lasts so long that a second launch costs nothing. A first pick and
+        a catch-up run no layer of the target."""
+        return cls(
+            shape, guided or isinstance(shape, MixedStep), adapted and not isinstance(shape, FirstPick | CatchUp)
+        )
 
 
 class Steps:
@@ -57,7 +68,7 @@ class Steps:
         self._graphs.run(key, self._step(key), pause)
 
     def _buffers(self, shape: Shape) -> dict[str, Tensor]:
-        decoder = self._decoder if isinstance(shape, Prefill | DecodeStep | MixedStep) else self._beam_decoder
+        decoder = self._beam_decoder if isinstance(shape, FirstPick | BeamStep) else self._decoder
         return decoder.buffers() | {"logits": decoder.logits.buffer(shape)}
 
     def _step(self, key: Key) -> Step:
@@ -71,6 +82,8 @@ class Steps:
                 return partial(decoder.round, shape, key.guided)
             case MixedStep():
                 return partial(decoder.mixed, shape, key.guided)
+            case CatchUp():
+                return partial(decoder.catch_up, shape)
             case FirstPick():
                 return partial(beam_decoder.first_pick, shape)
             case BeamStep():

@@ -15,7 +15,7 @@ from fusegraph.layers.cache import CacheSpec
 from fusegraph.models.loader.parameters import Parameters
 from fusegraph.models.parts.attention import first_attention, rotation_columns
 from fusegraph.runner.executor import Executor
-from fusegraph.runner.graphs.shapes import BeamStep, DecodeStep, FirstPick, MixedStep, Shape
+from fusegraph.runner.graphs.shapes import BeamStep, CatchUp, DecodeStep, FirstPick, MixedStep, Shape
 from fusegraph.runner.state.arena import arena_bytes
 from fusegraph.runner.state.block_layout import BlockLayout
 from fusegraph.runner.state.host_pool import staging_bytes
@@ -200,6 +200,8 @@ class CostModel:
             return copies * (target + max(shape.steps, 1) * draft)
         if isinstance(shape, MixedStep):  # its layers also launch the round's attention, and lay its result over
             return (target + (max(shape.steps, 1) + 1) * draft) * 5 // 4
+        if isinstance(shape, CatchUp):
+            return draft * -(-shape.rows // shape.rows_at_once)
         return target + draft
 
     def _held(self, needs: list[int], shared: bool) -> int:

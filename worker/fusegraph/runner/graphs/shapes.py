@@ -86,6 +86,21 @@ class MixedStep:
 
 
 @dataclass(frozen=True, slots=True)
+class CatchUp:
+    """A drafter's pass over the last `lag` tokens of `rows` sequences. It takes `rows_at_once` of them at a time."""
+
+    rows: int
+    lag: int
+    rows_at_once: int
+
+    logits_rows: ClassVar[int] = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.rows_at_once * self.lag
+
+
+@dataclass(frozen=True, slots=True)
 class FirstPick:
     """The choice of the first tokens of some beam searches, from their prefilled prompts."""
 
@@ -123,4 +138,4 @@ class BeamStep:
         return math.prod(self.chunk)
 
 
-Shape = Prefill | DecodeStep | MixedStep | FirstPick | BeamStep
+Shape = Prefill | DecodeStep | MixedStep | CatchUp | FirstPick | BeamStep

@@ -3,21 +3,27 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from torch import Tensor
 
+from fusegraph.core.cache_groups import FULL_ATTENTION
 from fusegraph.kernels.ops import Ops
 from fusegraph.layers.batch import Batch
 from fusegraph.layers.cache import LayerCache
 from fusegraph.models.causal_lm import CausalLM
 from fusegraph.models.config import ModelConfig
 from fusegraph.models.loader.parameters import Parameters
+from fusegraph.models.parts.attention import AttentionSpec
 from fusegraph.runner.forward import Prefilled, Verified
 from fusegraph.runner.inputs import counting, window_batch
 from fusegraph.runner.spec_decode.chain import Chain
 from fusegraph.runner.spec_decode.method import DeclaredDrafter, make_chain
 from fusegraph.runner.state.cache_pool import CachePool
+from fusegraph.runner.state.eraser import SlotEraser
 from fusegraph.runner.state.requests import RequestTable
+
+LAG = 16  # tokens; a pass over so many reads the weights and the KV once, as a pass over one does
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +34,8 @@ class ModelDrafter:
     caches: Sequence[LayerCache]
     chain: Chain
     ops: Ops
-    aux_layers: tuple[int, ...] = ()
+
+    aux_layers: ClassVar[tuple[int, ...]] = ()
 
     def prefill(self, prefilled: Prefilled) -> Iterator[None]:
         yield
@@ -38,17 +45,35 @@ class ModelDrafter:
         rows, cursor = self.chain.rows, verified.cursor
         yield
         if verified.steps == 0:
-            self._forward(window_batch(rows, self.ops, cursor, 1))  # keep up, since steps may be raised at any time
+            self._without_drafts(verified)
             return
         width = verified.steps + 2  # the round's first token, and the most that it can have committed
         newest = counting(len(cursor.ids), cursor.ids) * width + verified.count
         hidden = self._forward(window_batch(rows, self.ops, cursor, width)).index_select(0, newest)
         yield from self.chain.run(verified, hidden, 0, self._forward)
 
+    def _without_drafts(self, verified: Verified) -> None:
+        """Keep up, since steps may be raised at any time."""
+        self._forward(window_batch(self.chain.rows, self.ops, verified.cursor, 1))
+
     def _forward(self, batch: Batch) -> Tensor:
         # Models of one family pad the same vocabulary to different sizes.
         known = batch.token_ids.clamp(max=len(self.model.embedding) - 1)
         return self.model(replace(batch, token_ids=known), self.caches).hidden
+
+
+@dataclass(frozen=True, slots=True)
+class LaggingModelDrafter(ModelDrafter):
+    """The `LaggingDrafter` of a whole model."""
+
+    erase: SlotEraser
+
+    def catch_up(self, batch: Batch) -> None:
+        self._forward(batch)
+
+    def _without_drafts(self, verified: Verified) -> None:
+        """The sequence may end before the next catch-up. Its cached pages must not keep an earlier owner's KV then."""
+        self.erase(verified.batch.paging[FULL_ATTENTION].slots)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +91,18 @@ class DraftModelMethod:
     answer_tokens = 0
     scratch_slots = staticmethod(Chain.scratch_slots)
 
+    @property
+    def lag(self) -> int:
+        """A window's pages are freed too soon to catch up from."""
+        return 0 if any(isinstance(each, AttentionSpec) and each.window for each in self.config.mixers) else LAG
+
     def declare(self, parameters: Parameters, ops: Ops, positions: int, target: CausalLM) -> DeclaredDrafter:
         model = CausalLM(self.config, parameters, ops, positions)
 
         def build(rows: RequestTable, pool: CachePool) -> ModelDrafter:
-            return ModelDrafter(model, pool.draft_layers, make_chain(rows, pool, ops, model.head, token_ids=None), ops)
+            parts = model, pool.draft_layers, make_chain(rows, pool, ops, model.head, token_ids=None), ops
+            if self.lag:
+                return LaggingModelDrafter(*parts, SlotEraser(pool.memory, pool.draft_layers))
+            return ModelDrafter(*parts)
 
         return DeclaredDrafter(model.cache_specs, build)

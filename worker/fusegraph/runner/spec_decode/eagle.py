@@ -69,6 +69,7 @@ class EagleMethod:
     aux_layers: tuple[int, ...]
 
     lookahead = 1
+    lag = 0
     max_drafts = None
     spread = 1
     answer_tokens = 0

@@ -43,6 +43,10 @@ class DraftMethod(Protocol):
         """How many later tokens its cached state for a position depends on. The prefix cache hashes those too."""
 
     @property
+    def lag(self) -> int:
+        """`DraftCounts.lag`. If it is above 0, its drafter is a `LaggingDrafter`."""
+
+    @property
     def aux_layers(self) -> tuple[int, ...] | None:
         """The target's layers whose inputs it reads. Empty: the input of the target's head. None: no hidden state."""
 
@@ -71,6 +75,7 @@ class NoDraftMethod:
     name = "off"
     folder = None
     lookahead = 0
+    lag = 0
     aux_layers = None
     max_drafts = None
     spread = 1
