@@ -131,6 +131,18 @@ SHAPES |= {
     for name, target in SHAPES.items()
     for kind, head_for in (("eagle3", eagle3_for), ("dflash", dflash_for))
 }
+SHAPES["qwen3.5-4b"] = _qwen3_5(
+    "Qwen3_5",
+    "qwen3_5_text",
+    {
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 32,
+    },
+) | {"tie_word_embeddings": True}
 SHAPES["qwen3.5-27b"] = _qwen3_5(
     "Qwen3_5",
     "qwen3_5_text",
