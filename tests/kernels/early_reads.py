@@ -1,8 +1,8 @@
 """What a kernel may touch while the one before it still runs."""
 
-# How each one's early loads are marked. The GEMMs read weights, and nothing else with evict_first. The weights of a norm
-# or a Markov head, and a round's view, are read past the L1 cache. LoRA and the delta rule read tables, weights and
-# state, unmarked.
+# How each one's early loads are marked. The GEMMs read weights, and nothing else with evict_first. The weights of a
+# norm or a Markov head, and a round's view, are read past the L1 cache. LoRA and the delta rule read tables, weights
+# and state, unmarked.
 READ_EARLY = {
     **dict.fromkeys(("_one_row", "_few_rows"), "evict_first"),
     **dict.fromkeys(("_rms_norm", "_split", "_balanced", "_join_parts", "_markov_step"), ".cg."),

@@ -27,7 +27,9 @@ def _tile(
     matrix: tl.tensor, rows: tl.tensor, first: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     inner = first + tl.arange(0, BLOCK)[None, :]
-    return tl.load(matrix + rows.to(tl.int64)[:, None] * RANK + inner, mask=inner < RANK, other=0.0, cache_modifier=".cg")
+    return tl.load(
+        matrix + rows.to(tl.int64)[:, None] * RANK + inner, mask=inner < RANK, other=0.0, cache_modifier=".cg"
+    )
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "step", "anchors_stride"])
