@@ -38,6 +38,12 @@ def new_head(kind, target, teacher, sample, steps, vocabulary=slice(None)):
     )
 
 
+def logits_by_step(head, batch, teacher):
+    """`[steps, scored, vocabulary]`, from all cuts at once."""
+    logits, steps = head.drafts(batch, teacher(batch).aux, range(head.cuts))
+    return torch.stack([logits[steps == step] for step in range(head.steps)])
+
+
 def test_the_unrolled_steps_are_the_chains_of_the_saved_head(target, tmp_path):
     prompts = random_prompts([19, 7])
     teacher = Teacher(target, TAPS, torch.float32, CPU)
@@ -54,7 +60,7 @@ def test_the_unrolled_steps_are_the_chains_of_the_saved_head(target, tmp_path):
     chains = [oracle.chain(prompt, target_features(target, prompt[:-1], TAPS), STEPS) for prompt in prompts]
     examples = [Example(each[:-1], each[-1:] + drafts) for each, (drafts, _) in zip(prompts, chains, strict=True)]
     (batch,) = make_batches(examples, STEPS, 1000, CPU)
-    by_example = head.logits(batch, teacher(batch).aux).split(batch.spans, 1)
+    by_example = logits_by_step(head, batch, teacher).split(batch.spans, 1)
     for logits, (_, expected) in zip(by_example, chains, strict=True):
         torch.testing.assert_close(logits.diagonal().T, expected, atol=1e-4, rtol=1e-4)  # step s drafts token s
 
@@ -76,7 +82,7 @@ def test_the_blocks_of_all_anchors_are_those_of_the_saved_head(target, tmp_path,
     chains = [oracle.chain(prompt, target_features(target, prompt[:-1], TAPS), STEPS) for prompt in prompts]
     examples = [Example(each[:-1], each[-1:] + drafts) for each, (drafts, _) in zip(prompts, chains, strict=True)]
     (batch,) = make_batches(examples, STEPS, 1000, CPU)
-    by_example = head.logits(batch, teacher(batch).aux).split(batch.spans, 1)
+    by_example = logits_by_step(head, batch, teacher).split(batch.spans, 1)
     for logits, (_, expected) in zip(by_example, chains, strict=True):
         torch.testing.assert_close(logits.diagonal().T, expected, atol=1e-3, rtol=1e-4)
 

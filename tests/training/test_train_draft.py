@@ -11,9 +11,10 @@ from fusegraph.cli.main import app
 from fusegraph.errors import FusegraphError, InvalidSettings
 from fusegraph.text import dummy_tokenizer
 from fusegraph.training import Recipe, train_draft
+from fusegraph.training.answers import answer
 from tests.support.eagle import SMALL_ENGINE, read_config
 from tests.support.eagle_rounds import start_drafting
-from tests.support.engines import generate, greedy, random_prompts
+from tests.support.engines import generate, greedy, random_prompts, start
 from tests.support.oracle import assert_greedy
 
 PROMPTS = random_prompts([4, 5, 6, 7] * 2)
@@ -74,6 +75,13 @@ def test_the_seed_decides_the_weights_and_an_earlier_head_is_replaced(tiny, tmp_
     assert weights[0] == weights[2] != weights[1]
 
 
+@pytest.mark.parametrize(("temperature", "distinct"), [(1e-6, 1), (5, 3)])
+def test_the_temperature_decides_how_far_the_sampled_answers_stray(tiny, temperature, distinct):
+    recipe = Recipe(answers=3, answer_tokens=8, temperature=temperature)
+    examples, _ = answer(start(tiny(), "eager"), list(map(tuple, PROMPTS[:2])), recipe, lambda done, total: None)
+    assert (len(examples), len({tuple(each.answer) for each in examples})) == (3, distinct)
+
+
 def test_the_clock_ends_training(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("fusegraph.training.trainer.time", SimpleNamespace(monotonic=itertools.count().__next__))
     train(tiny(), tmp_path, epochs=None, seconds=1, batch_tokens=1)
@@ -110,6 +118,7 @@ def test_an_output_that_is_not_ours_or_not_writable_is_refused_first(tiny, tmp_p
     [
         ({"seconds": float("nan")}, "--seconds is nan"),
         ({"epochs": 0}, "--epochs is 0"),
+        ({"temperature": 0}, "--temperature is 0"),
         ({"steps": 9}, "--steps is 9.*1 to 8"),
         ({"answer_tokens": 1}, "--answer-tokens is 1"),
         ({"taps": [0, 2]}, "0 to 1"),

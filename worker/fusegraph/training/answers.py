@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 TrainingPrompt = Sequence[Mapping[str, Any]] | Sequence[int]
 
-_TEMPERATURE = 0.8  # of every answer after a prompt's first
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
 
 
@@ -85,7 +84,7 @@ def answer(
     held_out = min(max(round(_HELD_OUT_SHARE * len(usable)), 1), _MOST_HELD_OUT)
     # The greedy answers run together, because one sampled row makes the whole step pay for sampling.
     asked = [(prompt, 0.0) for prompt in usable]
-    asked += [(prompt, _TEMPERATURE) for prompt in usable[held_out:] for _ in range(recipe.answers - 1)]
+    asked += [(prompt, recipe.temperature) for prompt in usable[held_out:] for _ in range(recipe.answers - 1)]
     requests = []
     for index, (prompt, temperature) in enumerate(asked):
         length = min(recipe.answer_tokens, context - len(prompt))

@@ -21,10 +21,12 @@ class TrainingBatch:
     scored: Tensor  # [scored]: indices into [sequences * width] of the positions whose next token is to be drafted
     spans: list[int]  # how many scored positions each sequence has
     width: int
+    first_scored: int  # the lowest scored position in any sequence
 
 
 def make_batches(examples: list[Example], steps: int, batch_tokens: int, device: torch.device) -> list[TrainingBatch]:
-    useful = sorted((example for example in examples if _scored(example, steps)), key=len, reverse=True)
+    useful = [example for example in examples if _scored(example, steps)]
+    useful.sort(key=lambda example: (_width(example), len(example.prompt)), reverse=True)
     return [_batch(group, steps, device) for group in _groups(useful, batch_tokens)]
 
 
@@ -51,11 +53,11 @@ def _width(example: Example) -> int:
     return -(-len(example) // ALIGNMENT) * ALIGNMENT
 
 
-def _groups(longest_first: list[Example], batch_tokens: int) -> Iterator[list[Example]]:
+def _groups(widest_first: list[Example], batch_tokens: int) -> Iterator[list[Example]]:
     start = 0
-    while start < len(longest_first):
-        count = max(batch_tokens // _width(longest_first[start]), 1)
-        yield longest_first[start : start + count]
+    while start < len(widest_first):
+        count = max(batch_tokens // _width(widest_first[start]), 1)
+        yield widest_first[start : start + count]
         start += count
 
 
@@ -67,5 +69,9 @@ def _batch(group: list[Example], steps: int, device: torch.device) -> TrainingBa
     spans = [_scored(example, steps) for example in group]
     scored = np.concatenate([row * width + np.arange(span.start, span.stop) for row, span in enumerate(spans)])
     return TrainingBatch(
-        torch.from_numpy(tokens).to(device), torch.from_numpy(scored).to(device), list(map(len, spans)), width
+        tokens=torch.from_numpy(tokens).to(device),
+        scored=torch.from_numpy(scored).to(device),
+        spans=list(map(len, spans)),
+        width=width,
+        first_scored=min(span.start for span in spans),
     )

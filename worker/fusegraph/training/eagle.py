@@ -36,7 +36,7 @@ class TrainableEagle(TrainableHead):
         spread = channel_rms(inputs.sample.aux)
         self.aux_scale = 1 / spread.clamp(min=0.1 * spread.median())
 
-    def forward(self, batch: TrainingBatch, aux: Tensor) -> Tensor:
+    def forward(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> tuple[Tensor, Tensor]:
         config = self.config
         heads, kv_heads, group = config.num_heads, config.num_kv_heads, config.num_heads // config.num_kv_heads
         next_tokens = batch.tokens[:, 1:].unfold(1, batch.width, 1).transpose(0, 1)  # [steps, sequences, width]
@@ -58,7 +58,8 @@ class TrainableEagle(TrainableHead):
             gate, up = functional.linear(config.normed(hidden, self.mlp_norm), self.gate_up).chunk(2, -1)
             hidden = hidden + functional.linear(functional.silu(gate) * up, self.down)
             outputs.append(hidden.flatten(0, 1).index_select(0, batch.scored - (step + 1)))
-        return config.normed(torch.stack(outputs), self.norm)
+        steps = torch.arange(self.steps, device=aux.device).expand(len(batch.scored), -1)
+        return config.normed(torch.stack(outputs, 1), self.norm), steps
 
     def tensors(self) -> dict[str, Tensor]:
         config = self.config

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -80,8 +80,20 @@ class Weights:
         return nn.Parameter(torch.ones(size, device=self._device))
 
 
+class TrainingDrafts(NamedTuple):
+    """Some drafts for each scored token of a batch."""
+
+    logits: Tensor  # [scored, drafts, draft vocabulary]
+    steps: Tensor  # [scored, drafts]: each one's step in its round, or the number of steps if no round has it
+
+
 class TrainableHead(nn.Module, ABC):
-    """A draft head that drafts from every position of a batch at once."""
+    """A draft head that drafts all tokens of a batch at once.
+
+    There may be several ways to cut an answer into rounds. All its `cuts` together draft each token at each step.
+    """
+
+    cuts = 1
 
     # Its names in the layout of the speculators package.
     kind: ClassVar[str]
@@ -93,7 +105,7 @@ class TrainableHead(nn.Module, ABC):
         super().__init__()
         config, device = inputs.config, inputs.embedding.device
         self.config, self.steps, self.output_head = config, inputs.steps, inputs.output_head
-        self.step_weights = torch.ones(self.steps, device=device)  # of the loss
+        self.step_weights = torch.tensor([1.0] * self.steps + [0.0], device=device)  # of the loss
         self._embedding, self._weights = inputs.embedding, Weights(inputs.seed, device)
         self.norm = nn.Parameter(0.3 * channel_rms(inputs.sample.final))  # unsure at first, not confidently wrong
         self._rotations = rotations(
@@ -101,11 +113,12 @@ class TrainableHead(nn.Module, ABC):
         )
 
     @abstractmethod
-    def forward(self, batch: TrainingBatch, aux: Tensor) -> Tensor:
-        """`[steps, scored, hidden]`: each step's input to the output head, lined up by the token that it drafts."""
+    def forward(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> tuple[Tensor, Tensor]:
+        """The `TrainingDrafts` of these cuts, with the inputs of the output head in place of the logits."""
 
-    def logits(self, batch: TrainingBatch, aux: Tensor) -> Tensor:
-        return functional.linear(self(batch, aux), self.output_head)
+    def drafts(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> TrainingDrafts:
+        hidden, steps = self(batch, aux, cuts)
+        return TrainingDrafts(functional.linear(hidden.contiguous(), self.output_head), steps)
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:

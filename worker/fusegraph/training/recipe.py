@@ -23,6 +23,7 @@ class Recipe:
     seconds: float | None = None
     epochs: float | None = None
     answers: int = 2  # for each prompt: one greedy, the others sampled
+    temperature: float = 0.8  # of the sampled ones
     answer_tokens: int = 256
     steps: int | None = None
     layers: int | None = None  # of a DFlash or DSpark head
@@ -37,7 +38,7 @@ class Recipe:
             raise InvalidSettings(f"--method is {self.method!r}, but must be one of {', '.join(_STEPS)}.")
         if self.layers is not None and not self._drafts_blocks:
             raise InvalidSettings("--layers is for the methods dflash and dspark. An EAGLE-3 head has one layer.")
-        for name in ("seconds", "epochs", "learning_rate"):
+        for name in ("seconds", "epochs", "temperature", "learning_rate"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InvalidSettings(f"{_option(name)} is {value}, but must be a finite number above 0.")
         for name, least, most in (

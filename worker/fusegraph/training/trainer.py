@@ -13,13 +13,15 @@ from torch.nn import functional
 from fusegraph.errors import FusegraphError
 from fusegraph.kernels.activation.reference import soft_cap
 from fusegraph.training.batches import TrainingBatch
-from fusegraph.training.head import TrainableHead
+from fusegraph.training.fusion import fused
+from fusegraph.training.head import TrainableHead, TrainingDrafts
 from fusegraph.training.recipe import Recipe
 from fusegraph.training.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
 _TEACHER_TEMPERATURE = 0.7  # below 1, because most drafts are the head's first choice
+_CUTS = 2  # in one update. Neighbouring blocks teach nearly the same, so more text is worth more than more cuts
 _WEIGHT_DECAY = 0.1
 _WARM_UP_UPDATES, _WARM_UP_SHARE = 200, 0.05  # whichever is over first
 _LOG_LINES = 10
@@ -32,11 +34,8 @@ class Trainer:
     def __init__(self, head: TrainableHead, teacher: Teacher, vocabulary: Tensor, recipe: Recipe) -> None:
         self._head, self._teacher, self._vocabulary, self._recipe = head, teacher, vocabulary, recipe
         self._parameters = list(head.parameters())
-        groups = [
-            {"params": [each for each in self._parameters if each.dim() == 2], "weight_decay": _WEIGHT_DECAY},
-            {"params": [each for each in self._parameters if each.dim() == 1], "weight_decay": 0.0},
-        ]
-        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        self._optimizers = _optimizers(head)
+        self._chance = random.Random(recipe.seed)
 
     def fit(
         self, batches: list[TrainingBatch], held_out: list[TrainingBatch], progress: Callable[[int, int], None]
@@ -45,29 +44,30 @@ class Trainer:
         seconds, epochs = self._recipe.limits
         batch_tokens = max(len(batch.tokens) * batch.width for batch in batches)
         peak_rate = self._recipe.learning_rate or 0.01 * batch_tokens**0.5 / self._head.config.hidden_size
+        self._update(batches[0], 0.0)  # it compiles, which the clock must not count
         began = logged_at = time.monotonic()
         done, lines, tokens = 0.0, 0, 0
-        for updates, batch in enumerate(_shuffled_forever(batches, self._recipe.seed), 1):
+        for updates, batch in enumerate(_shuffled_forever(batches, self._chance), 1):
             warmth = min(max(updates / _WARM_UP_UPDATES, done / _WARM_UP_SHARE), 1)
-            logits, wanted = self._update(batch, peak_rate * warmth * (1 - done))
+            logits, taught = self._update(batch, peak_rate * warmth * (1 - done))
             tokens += len(batch.scored)
             done = min(max((time.monotonic() - began) / seconds, updates / (epochs * len(batches))), 1)
             if int(done * _LOG_LINES) > lines:
                 lines = int(done * _LOG_LINES)
-                loss, accuracy = _judge(logits, wanted)
+                loss, accuracy = _judge(logits, taught)
                 if not (math.isfinite(loss) and all(each.isfinite().all() for each in self._parameters)):
                     raise FusegraphError(f"Training diverged. Set --learning-rate below {peak_rate:.2g}.")
                 log.info(
-                    "Update %d, epoch %.1f: %.0f tokens/s, loss %.3f, accuracy by step %s, held out %.2f a round",
+                    "Update %d, epoch %.1f: %.0f tokens/s, loss %.3f, accuracy %.0f%%, held out %.2f a round",
                     updates,
                     updates / len(batches),
                     tokens / (time.monotonic() - logged_at),
                     loss,
-                    " ".join(f"{each:.0%}" for each in accuracy),
+                    100 * accuracy,
                     self.estimate(held_out)[0],
                 )
                 logged_at, tokens = time.monotonic(), 0
-            del logits, wanted
+            del logits, taught
             progress(int(done * _PROGRESS_UNITS), _PROGRESS_UNITS)
             if done == 1:
                 break
@@ -77,42 +77,69 @@ class Trainer:
     @torch.no_grad()
     def estimate(self, batches: list[TrainingBatch]) -> tuple[float, list[float]]:
         """The tokens a round, and each step's accuracy, if these greedy answers were decoded with the head."""
-        hits: list[Tensor] = []
-        for batch in batches:
-            drafted = self._vocabulary[self._logits(batch, self._teacher(batch).aux).argmax(-1)]
-            following = batch.tokens[:, 1 : batch.width + 1].flatten()[batch.scored]
-            hits += (drafted == following).cpu().split(batch.spans, 1)
+        hits = [each for batch in batches for each in self._hits(batch).cpu().split(batch.spans, 1)]
         rounds = [accepted for each in hits for accepted in accepted_runs(each.tolist())]
         return 1 + sum(rounds) / len(rounds), torch.cat(hits, 1).float().mean(1).tolist()
 
-    def _logits(self, batch: TrainingBatch, aux_states: Tensor) -> Tensor:
-        """The head's logits, as `[steps, scored, draft vocabulary]`."""
-        with torch.autocast(aux_states.device.type, torch.bfloat16, enabled=aux_states.dtype == torch.bfloat16):
-            return self._head.logits(batch, aux_states)
+    def _hits(self, batch: TrainingBatch) -> Tensor:
+        """`[steps, scored]`: whether each step drafts each token rightly."""
+        aux, following = self._teacher(batch).aux, batch.tokens[:, 1 : batch.width + 1].flatten()[batch.scored]
+        hits = following.new_zeros(len(following), self._head.steps + 1, dtype=torch.bool)
+        for cut in range(self._head.cuts):
+            logits, steps = self._drafts(batch, aux, range(cut, cut + 1))
+            hits.scatter_(1, steps, self._vocabulary[logits.argmax(-1)] == following[:, None])
+        return hits[:, :-1].T
+
+    def _drafts(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> TrainingDrafts:
+        with torch.autocast(aux.device.type, torch.bfloat16, enabled=aux.dtype == torch.bfloat16):
+            return self._head.drafts(batch, aux, cuts)
 
     def _update(self, batch: TrainingBatch, rate: float) -> tuple[Tensor, Tensor]:
+        """Returns the head's logits and the target's."""
         features = self._teacher(batch)
         taught = functional.linear(features.final, self._head.output_head)
         if self._teacher.logit_cap is not None:
             soft_cap(taught, self._teacher.logit_cap)
-        wanted = taught.div_(_TEACHER_TEMPERATURE).softmax(-1)
-        logits = self._logits(batch, features.aux)
-        # The cross-entropy's gradient, without the loss itself, which would take several more passes over the logits.
-        logits.backward(logits.detach().softmax(-1).sub_(wanted).mul_(self._head.step_weights[:, None, None]))
-        gradients = [each.grad for each in self._parameters if each.grad is not None]
-        torch._foreach_div_(gradients, logits.shape[0] * logits.shape[1])
+        cuts, first = self._head.cuts, self._chance.randrange(self._head.cuts)
+        drafts = self._drafts(batch, features.aux, range(first, first + cuts, -(-cuts // _CUTS)))
+        logits = drafts.logits.detach()
+        drafts.logits.backward(_gradient(logits, taught, self._weights(batch, drafts)))
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return logits.detach(), wanted
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+            optimizer.zero_grad()
+        return logits, taught
+
+    def _weights(self, batch: TrainingBatch, drafts: TrainingDrafts) -> Tensor:
+        return self._head.step_weights[drafts.steps] / drafts.steps.numel()
 
 
-def _judge(logits: Tensor, wanted: Tensor) -> tuple[float, list[float]]:
-    """One batch's cross-entropy, and how often each step's first choice is the target's."""
-    loss = sum(float(functional.cross_entropy(step.float(), wanted.float())) for step in logits) / len(logits)
-    return loss, (logits.argmax(-1) == wanted.argmax(-1)).float().mean(1).tolist()
+def _optimizers(head: TrainableHead) -> list[torch.optim.Optimizer]:
+    parameters = list(head.parameters())
+    groups = [
+        {"params": [each for each in parameters if each.dim() == 2], "weight_decay": _WEIGHT_DECAY},
+        {"params": [each for each in parameters if each.dim() == 1], "weight_decay": 0.0},
+    ]
+    return [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
+
+
+def _wanted(taught: Tensor) -> Tensor:
+    return (taught / _TEACHER_TEMPERATURE).softmax(-1)
+
+
+@fused
+def _gradient(logits: Tensor, taught: Tensor, weights: Tensor) -> Tensor:
+    """The cross-entropy's gradient, without the loss itself, which would take more passes over the logits."""
+    return logits.softmax(-1).sub_(_wanted(taught)[:, None]).mul_(weights[..., None])
+
+
+def _judge(logits: Tensor, taught: Tensor) -> tuple[float, float]:
+    """One batch's cross-entropy, and how often a draft is the target's first choice."""
+    wanted = _wanted(taught).float()
+    loss = sum(float(functional.cross_entropy(each.float(), wanted)) for each in logits.unbind(1)) / logits.shape[1]
+    return loss, float((logits.argmax(-1) == taught.argmax(-1, keepdim=True)).float().mean())
 
 
 def accepted_runs(hits: list[list[bool]]) -> Iterator[int]:
@@ -126,7 +153,6 @@ def accepted_runs(hits: list[list[bool]]) -> Iterator[int]:
         position += accepted + 1
 
 
-def _shuffled_forever(batches: list[TrainingBatch], seed: int) -> Iterator[TrainingBatch]:
-    chance = random.Random(seed)
+def _shuffled_forever(batches: list[TrainingBatch], chance: random.Random) -> Iterator[TrainingBatch]:
     while True:
         yield from chance.sample(batches, len(batches))
