@@ -13,6 +13,7 @@ from fusegraph.training.checkpoint import describe_head, save_head
 from fusegraph.training.dflash import TrainableDFlash, TrainableDSpark
 from fusegraph.training.eagle import TrainableEagle
 from fusegraph.training.head import HeadInputs, head_config
+from fusegraph.training.muon import Muon
 from fusegraph.training.teacher import Teacher
 from fusegraph.training.trainer import Trainer, accepted_runs
 from tests.support.dflash import SpeculatorsHead
@@ -90,8 +91,10 @@ def test_the_blocks_of_all_anchors_are_those_of_the_saved_head(target, tmp_path,
 def test_features_that_do_not_fit_are_computed_again(target, monkeypatch):
     batches = make_batches([Example(each[:5], each[5:]) for each in random_prompts([9, 30])], STEPS, 1, CPU)
     roomy = Teacher(target, TAPS, torch.float32, CPU)
+    roomy.start_keeping()
     monkeypatch.setattr("fusegraph.training.teacher._CACHE_SHARE", 0)
     full = Teacher(target, TAPS, torch.float32, CPU)
+    full.start_keeping()
     for batch in batches * 2:
         torch.testing.assert_close(full(batch), roomy(batch))
         assert roomy(batch) is roomy(batch)
@@ -129,6 +132,7 @@ def test_an_update_reads_nothing_back(target, kind):
             return function(*arguments, **(options or {}))
 
     teacher = Teacher(target, TAPS, torch.bfloat16, CPU)
+    teacher.start_keeping()
     (batch,) = make_batches([Example(*random_prompts([5, 9]))], 3, 1000, CPU)
     head = new_head(kind, target, teacher, batch, 3)
     trainer = Trainer(head, teacher, torch.arange(300), Recipe())
@@ -136,6 +140,32 @@ def test_an_update_reads_nothing_back(target, kind):
         trainer._update(batch, 0.01)
     assert "_fused_adamw_" in seen
     assert not {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh"} & set(seen)
+
+
+def test_a_draft_counts_half_after_each_miss_in_its_block_and_an_anchor_not_at_all(target):
+    teacher = Teacher(target, TAPS, torch.float32, CPU)
+    (batch,) = make_batches([Example(*random_prompts([5, 9]))], 3, 1000, CPU)
+    weigh = new_head(TrainableDFlash, target, teacher, batch, 3).loss_weights
+    steps, right = torch.tensor([[0, 1, 2, 3, 0, 1, 2]]).T, torch.tensor([[0, 0, 1, 0, 1, 0, 1]]).T.bool()
+    unmissed = weigh(steps, torch.ones_like(right))
+    assert unmissed[:4, 0].tolist() == pytest.approx([1, 0.37**0.5, 0.37, 0])
+    torch.testing.assert_close(weigh(steps, right), unmissed * torch.tensor([[1, 0.5, 0.25, 0, 1, 1, 0.5]]).T)
+
+
+def test_muon_takes_the_steps_of_torchs():
+    generator = torch.Generator().manual_seed(0)
+    first = [torch.randn(shape, generator=generator) for shape in ((24, 64), (64, 24), (24, 64))]
+    ours, theirs = ([each.clone() for each in first] for _ in range(2))
+    optimizers = Muon(ours, 0.1), torch.optim.Muon(theirs, 0.1, 0.1, adjust_lr_fn="match_rms_adamw")
+    for group in optimizers[0].param_groups:
+        group["lr"] = 0.1
+    for _ in range(4):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = other.grad = torch.randn(own.shape, generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+    for own, other, before in zip(ours, theirs, first, strict=True):
+        assert (own - other).norm() < 0.03 * (other - before).norm()  # torch's iterates in bfloat16
 
 
 def test_a_round_ends_at_its_first_miss_and_the_next_starts_after_the_targets_token():

@@ -15,7 +15,8 @@ from fusegraph.training.batches import TrainingBatch
 from fusegraph.training.fusion import fused
 from fusegraph.training.head import HeadConfig, HeadInputs, TrainableHead, TrainingDrafts, Weights, rotate
 
-_DECAY = 2.3  # a block's last draft counts e to the minus this times its first, which all others depend on
+# A draft is only worth something if those before it stand. So it counts less the later it is, and after each miss.
+_LAST_WEIGHT, _MISS_WEIGHT = 0.37, 0.5
 _MARKOV_RANK = 256
 
 
@@ -102,6 +103,7 @@ class TrainableDFlash(TrainableHead):
 
     kind, architecture, layer_type = "dflash", "DFlashSpeculator", "qwen3"
     normed_features = False
+    rate_scale = 0.02
     first_draft = 1  # the token of a block that gives it
 
     def __init__(self, inputs: HeadInputs) -> None:
@@ -114,7 +116,7 @@ class TrainableDFlash(TrainableHead):
         # Layers and channels differ in size by orders. A median, since a sequence's first token is larger still.
         spread = aux.flatten(0, 1).float().abs().median(0).values
         self.aux_scale = 1 / spread.clamp(min=0.01 * spread.median())
-        self.step_weights[: self.steps] = torch.linspace(0, -_DECAY, self.steps).exp()
+        self._step_weights = functional.pad(_LAST_WEIGHT ** torch.linspace(0, 1, self.steps, device=aux.device), (0, 1))
 
     def forward(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> tuple[Tensor, Tensor]:
         first = max(batch.first_scored - self.steps, 0)  # no block that begins earlier drafts a scored token
@@ -134,6 +136,16 @@ class TrainableDFlash(TrainableHead):
         )
         steps = (offsets[:, places] - self.first_draft) % self.cuts
         return self.config.normed(drafting.transpose(0, 1), self.norm), steps.T.contiguous()
+
+    def loss_weights(self, steps: Tensor, right: Tensor) -> Tensor:
+        missed = (~right).T.contiguous().float()
+        earlier = missed.cumsum(1) - missed
+        block_starts = (torch.arange(len(steps), device=steps.device) - steps.T).clamp(min=0)
+        in_block = earlier - earlier.gather(1, block_starts)
+        return self._step_weights[steps] * (in_block.T.contiguous() * math.log(_MISS_WEIGHT)).exp()
+
+    def muon_matrices(self) -> list[Tensor]:
+        return [self.fc, *(each for each in self.layers.parameters() if each.dim() == 2)]
 
     def _lay_out(self, positions: Tensor, anchors: Tensor, aux: Tensor) -> _Blocks:
         """anchors: `[cuts, length]`, the position at which each token's block begins."""

@@ -36,13 +36,13 @@ class HeadConfig:
 
 
 def head_config(target: ModelConfig, layers: int = 1) -> HeadConfig:
-    """Layers of the target's shape. A small one gets a wider MLP, whose cost is lost in the launches."""
+    """Layers of the target's shape. A single small one gets a wider MLP, whose cost is lost in the launches."""
     attention = first_attention(target)
     mlp_sizes = [ffn.size for ffn in target.ffns if isinstance(ffn, MlpSpec)]
     return HeadConfig(
         num_layers=layers,
         hidden_size=target.hidden_size,
-        intermediate_size=max([*mlp_sizes, min(8 * target.hidden_size, 4096)]),
+        intermediate_size=max([*mlp_sizes, min((8 if layers == 1 else 2) * target.hidden_size, 4096)]),
         num_heads=attention.heads,
         num_kv_heads=attention.kv_heads,
         head_dim=attention.head_dim,
@@ -94,6 +94,7 @@ class TrainableHead(nn.Module, ABC):
     """
 
     cuts = 1
+    rate_scale = 0.01  # of the default learning rate
 
     # Its names in the layout of the speculators package.
     kind: ClassVar[str]
@@ -105,7 +106,6 @@ class TrainableHead(nn.Module, ABC):
         super().__init__()
         config, device = inputs.config, inputs.embedding.device
         self.config, self.steps, self.output_head = config, inputs.steps, inputs.output_head
-        self.step_weights = torch.tensor([1.0] * self.steps + [0.0], device=device)  # of the loss
         self._embedding, self._weights = inputs.embedding, Weights(inputs.seed, device)
         self.norm = nn.Parameter(0.3 * channel_rms(inputs.sample.final))  # unsure at first, not confidently wrong
         self._rotations = rotations(
@@ -119,6 +119,14 @@ class TrainableHead(nn.Module, ABC):
     def drafts(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> TrainingDrafts:
         hidden, steps = self(batch, aux, cuts)
         return TrainingDrafts(functional.linear(hidden.contiguous(), self.output_head), steps)
+
+    def loss_weights(self, steps: Tensor, right: Tensor) -> Tensor:
+        """How much each of some `TrainingDrafts` counts, given which of them are right."""
+        return torch.ones_like(steps, dtype=torch.float32)
+
+    def muon_matrices(self) -> list[Tensor]:
+        """The weights that Muon trains. AdamW trains the others."""
+        return []
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from fusegraph.training.batches import TrainingBatch
 
 log = logging.getLogger(__name__)
 
-_CACHE_SHARE = 0.5  # of the memory that is free once the target is loaded; training needs the rest
+_CACHE_SHARE = 0.7  # of the memory that an update leaves free; the rest is for batches that need more
 
 
 class Features(NamedTuple):
@@ -42,9 +42,13 @@ class Teacher:
         eps = text.rms_norm_eps if normed else None
         for layer in aux_layers:
             self._trunk.layers[layer].register_forward_pre_hook(partial(_record, self._aux, eps))
-        memory = usage(device)
-        self._room = _CACHE_SHARE * (memory.total - memory.used)
+        self._room = 0.0
         self._cache: dict[TrainingBatch, Features] = {}
+
+    def start_keeping(self) -> None:
+        """Keep the features from now on. Call it after an update, whose memory the allocator then still holds."""
+        memory = usage(self.head.device)
+        self._room = _CACHE_SHARE * (memory.total - memory.used)
 
     @torch.no_grad()
     def __call__(self, batch: TrainingBatch) -> Features:

@@ -15,13 +15,14 @@ from fusegraph.kernels.activation.reference import soft_cap
 from fusegraph.training.batches import TrainingBatch
 from fusegraph.training.fusion import fused
 from fusegraph.training.head import TrainableHead, TrainingDrafts
+from fusegraph.training.muon import Muon
 from fusegraph.training.recipe import Recipe
 from fusegraph.training.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
 _TEACHER_TEMPERATURE = 0.7  # below 1, because most drafts are the head's first choice
-_CUTS = 2  # in one update. Neighbouring blocks teach nearly the same, so more text is worth more than more cuts
+_CUTS = 3  # in one update. Neighbouring blocks teach nearly the same, so more text is worth more than more cuts
 _WEIGHT_DECAY = 0.1
 _WARM_UP_UPDATES, _WARM_UP_SHARE = 200, 0.05  # whichever is over first
 _LOG_LINES = 10
@@ -43,8 +44,11 @@ class Trainer:
         """Trains until the time or the epochs run out. The rate falls to zero by then, so any run ends settled."""
         seconds, epochs = self._recipe.limits
         batch_tokens = max(len(batch.tokens) * batch.width for batch in batches)
-        peak_rate = self._recipe.learning_rate or 0.01 * batch_tokens**0.5 / self._head.config.hidden_size
-        self._update(batches[0], 0.0)  # it compiles, which the clock must not count
+        peak_rate = (
+            self._recipe.learning_rate or self._head.rate_scale * batch_tokens**0.5 / self._head.config.hidden_size
+        )
+        self._update(max(batches, key=lambda batch: len(batch.scored)), 0.0)  # compiles, before the clock starts
+        self._teacher.start_keeping()
         began = logged_at = time.monotonic()
         done, lines, tokens = 0.0, 0, 0
         for updates, batch in enumerate(_shuffled_forever(batches, self._chance), 1):
@@ -83,11 +87,11 @@ class Trainer:
 
     def _hits(self, batch: TrainingBatch) -> Tensor:
         """`[steps, scored]`: whether each step drafts each token rightly."""
-        aux, following = self._teacher(batch).aux, batch.tokens[:, 1 : batch.width + 1].flatten()[batch.scored]
-        hits = following.new_zeros(len(following), self._head.steps + 1, dtype=torch.bool)
+        aux = self._teacher(batch).aux
+        hits = aux.new_zeros(len(batch.scored), self._head.steps + 1, dtype=torch.bool)
         for cut in range(self._head.cuts):
             logits, steps = self._drafts(batch, aux, range(cut, cut + 1))
-            hits.scatter_(1, steps, self._vocabulary[logits.argmax(-1)] == following[:, None])
+            hits.scatter_(1, steps, self._right(batch, logits))
         return hits[:, :-1].T
 
     def _drafts(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> TrainingDrafts:
@@ -103,7 +107,8 @@ class Trainer:
         cuts, first = self._head.cuts, self._chance.randrange(self._head.cuts)
         drafts = self._drafts(batch, features.aux, range(first, first + cuts, -(-cuts // _CUTS)))
         logits = drafts.logits.detach()
-        drafts.logits.backward(_gradient(logits, taught, self._weights(batch, drafts)))
+        weights = self._head.loss_weights(drafts.steps, self._right(batch, logits))
+        drafts.logits.backward(_gradient(logits, taught, weights / weights.numel()))
         torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
@@ -112,17 +117,21 @@ class Trainer:
             optimizer.zero_grad()
         return logits, taught
 
-    def _weights(self, batch: TrainingBatch, drafts: TrainingDrafts) -> Tensor:
-        return self._head.step_weights[drafts.steps] / drafts.steps.numel()
+    def _right(self, batch: TrainingBatch, logits: Tensor) -> Tensor:
+        """`[scored, drafts]`: whether each draft is the answer's next token."""
+        following = batch.tokens[:, 1 : batch.width + 1].flatten()[batch.scored]
+        return self._vocabulary[logits.argmax(-1)] == following[:, None]
 
 
 def _optimizers(head: TrainableHead) -> list[torch.optim.Optimizer]:
-    parameters = list(head.parameters())
+    for_muon = head.muon_matrices()
+    others = [each for each in head.parameters() if not any(each is matrix for matrix in for_muon)]
     groups = [
-        {"params": [each for each in parameters if each.dim() == 2], "weight_decay": _WEIGHT_DECAY},
-        {"params": [each for each in parameters if each.dim() == 1], "weight_decay": 0.0},
+        {"params": [each for each in others if each.dim() == 2], "weight_decay": _WEIGHT_DECAY},
+        {"params": [each for each in others if each.dim() == 1], "weight_decay": 0.0},
     ]
-    return [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    return [adam, Muon(for_muon, _WEIGHT_DECAY)] if for_muon else [adam]
 
 
 def _wanted(taught: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ def markov_drafts(
     """The int32 `[rows, steps]` drafts that follow the tokens `anchors`, as the target's ids.
 
     Each step's bias, `weight @ embedding[token before]`, is added to the contiguous `[rows, steps, vocab]` logits.
-    `token_ids` has the target's id for each of their columns.
+    `token_ids` has the target's id for each of their columns. Unless those rise, a tie may go either way.
     """
     drafts = [anchors]
     for own in logits.unbind(1):

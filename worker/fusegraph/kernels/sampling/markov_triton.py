@@ -1,7 +1,7 @@
 """The Triton kernels of `markov.py`: one launch for each step, in place of six.
 
 A step's programs join their best tokens in one int64 for each row, by an atomic maximum. Its upper bits order as the
-score does, and its lower 31 prefer the lower column. Any value, the first 0 included, names a valid column.
+score does, and its lower 31 hold the target's id, inverted so that the lowest of equals wins.
 """
 
 import torch
@@ -12,14 +12,14 @@ from torch import Tensor
 from fusegraph.kernels.pdl import chained, release, take_turn, wait
 from fusegraph.kernels.sampling.scores_triton import key_of
 
-BLOCK_ROWS, BLOCK_VOCAB = 16, 64
+BLOCK_ROWS, BLOCK_VOCAB, WARPS = 16, 128, 8
+TOKEN_BITS = tl.constexpr(2**31 - 1)
 TILE_ROW_BYTES = 512
 
 
 @triton.jit
-def _token(best: tl.tensor, real: tl.tensor, token_ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    column = VOCAB - 1 - (tl.load(best, mask=real, other=0, volatile=True) & (2**31 - 1)).to(tl.int32)
-    return column if token_ids is None else tl.load(token_ids + column)
+def _token(best: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return (~tl.load(best, mask=real, other=-1, volatile=True) & TOKEN_BITS).to(tl.int32)
 
 
 @triton.jit
@@ -56,13 +56,14 @@ def _markov_step(
     column = tl.program_id(1) * BLOCK_VOCAB + tl.arange(0, BLOCK_VOCAB)
     real, clamped, place = row < rows, tl.minimum(column, VOCAB - 1), row.to(tl.int64) * steps + step
     weights = _tile(weight, clamped, 0, RANK, BLOCK_RANK)
+    token = clamped if token_ids is None else tl.load(token_ids + clamped, cache_modifier=".cg")
     wait(CHAINED)
     cells, inside = logits + place[None, :] * VOCAB + column[:, None], real[None, :] & (column < VOCAB)[:, None]
     own = tl.load(cells, mask=inside, other=0.0)
     if step == 0:
         before = tl.load(anchors + row * anchors_stride, mask=real, other=0)
     else:
-        before = _token(bests + place - 1, real, token_ids, VOCAB)
+        before = _token(bests + place - 1, real)
     bias = tl.dot(weights, _tile(embedding, before, 0, RANK, BLOCK_RANK).T, input_precision="ieee")
     for first in range(BLOCK_RANK, RANK, BLOCK_RANK):
         embedded = _tile(embedding, before, first, RANK, BLOCK_RANK)
@@ -70,23 +71,17 @@ def _markov_step(
     score = (own.to(tl.float32) + bias).to(own.dtype)
     tl.store(cells, score, mask=inside)
     upper = (key_of(score.to(tl.float32)).to(tl.int64) + 2**31) << 31
-    packed = tl.where(inside, upper | (VOCAB - 1 - column)[:, None], 0)
+    packed = tl.where(inside, upper | (token ^ TOKEN_BITS)[:, None], 0)
     tl.atomic_max(bests + place, tl.max(packed, axis=0), mask=real, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["count"])
 def _markov_tokens(
-    bests: tl.tensor,
-    token_ids: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    bests: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
     take_turn(CHAINED)
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + place, _token(bests + place, place < count, token_ids, VOCAB), mask=place < count)
+    tl.store(out + place, _token(bests + place, place < count), mask=place < count)
 
 
 def markov_drafts(
@@ -101,7 +96,8 @@ def markov_drafts(
             *(logits, anchors, embedding, weight, token_ids, bests, rows, steps, step, anchors.stride(0)),
             *(vocab, rank, BLOCK_ROWS, BLOCK_VOCAB, block_rank),
             **options,
+            num_warps=WARPS,
             num_stages=1,
         )
-    _markov_tokens[(triton.cdiv(rows * steps, 128),)](bests, token_ids, drafts, rows * steps, vocab, 128, **options)
+    _markov_tokens[(triton.cdiv(rows * steps, 128),)](bests, drafts, rows * steps, 128, **options)
     return drafts
