@@ -93,9 +93,8 @@ class _Layer(nn.Module):
         config = self._config
         key, value = functional.linear(x, self.key_value).unflatten(-1, (2, -1, 1, config.head_dim)).unbind(1)
         key = rotate(config.normed(key, self.key_norm).to(x.dtype), angles[:, None])
-        return (
-            torch.stack([key, value], 1).expand(-1, -1, -1, config.num_heads // config.num_kv_heads, -1).flatten(2, 3)
-        )
+        group = config.num_heads // config.num_kv_heads
+        return torch.stack([key, value], 1).expand(-1, -1, -1, group, -1).flatten(2, 3)
 
 
 class TrainableDFlash(TrainableHead):
@@ -116,7 +115,8 @@ class TrainableDFlash(TrainableHead):
         # Layers and channels differ in size by orders. A median, since a sequence's first token is larger still.
         spread = aux.flatten(0, 1).float().abs().median(0).values
         self.aux_scale = 1 / spread.clamp(min=0.01 * spread.median())
-        self._step_weights = functional.pad(_LAST_WEIGHT ** torch.linspace(0, 1, self.steps, device=aux.device), (0, 1))
+        falling = _LAST_WEIGHT ** torch.linspace(0, 1, self.steps, device=aux.device)
+        self._step_weights = functional.pad(falling, (0, 1))  # an anchor that gives no draft counts nothing
 
     def forward(self, batch: TrainingBatch, aux: Tensor, cuts: range) -> tuple[Tensor, Tensor]:
         first = max(batch.first_scored - self.steps, 0)  # no block that begins earlier drafts a scored token
@@ -130,14 +130,13 @@ class TrainableDFlash(TrainableHead):
         context = self.config.normed(context, self.hidden_norm).to(aux.dtype)
         for layer in self.layers:
             hidden = layer(hidden, context, blocks)
-        places = batch.scored % batch.width + (self.first_draft - first)
-        drafting = hidden.unflatten(0, (len(cuts), -1)).index_select(
-            1, batch.scored // batch.width * len(positions) + places
-        )
+        sequences, places = batch.scored // batch.width, batch.scored % batch.width + (self.first_draft - first)
+        drafting = hidden.unflatten(0, (len(cuts), -1)).index_select(1, sequences * len(positions) + places)
         steps = (offsets[:, places] - self.first_draft) % self.cuts
         return self.config.normed(drafting.transpose(0, 1), self.norm), steps.T.contiguous()
 
     def loss_weights(self, steps: Tensor, right: Tensor) -> Tensor:
+        """A block's drafts are neighbours among the scored tokens, so a running count gives the misses before each."""
         missed = (~right).T.contiguous().float()
         earlier = missed.cumsum(1) - missed
         block_starts = (torch.arange(len(steps), device=steps.device) - steps.T).clamp(min=0)

@@ -44,9 +44,8 @@ class Trainer:
         """Trains until the time or the epochs run out. The rate falls to zero by then, so any run ends settled."""
         seconds, epochs = self._recipe.limits
         batch_tokens = max(len(batch.tokens) * batch.width for batch in batches)
-        peak_rate = (
-            self._recipe.learning_rate or self._head.rate_scale * batch_tokens**0.5 / self._head.config.hidden_size
-        )
+        usual_rate = self._head.rate_scale * batch_tokens**0.5 / self._head.config.hidden_size
+        peak_rate = self._recipe.learning_rate or usual_rate
         self._update(max(batches, key=lambda batch: len(batch.scored)), 0.0)  # compiles, before the clock starts
         self._teacher.start_keeping()
         began = logged_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""The Triton kernels of `markov.py`: one launch for each step, in place of six.
+"""The Triton kernels of `markov.py`: one launch for each step.
 
 A step's programs join their best tokens in one int64 for each row, by an atomic maximum. Its upper bits order as the
 score does, and its lower 31 hold the target's id, inverted so that the lowest of equals wins.
@@ -12,9 +12,9 @@ from torch import Tensor
 from fusegraph.kernels.pdl import chained, release, take_turn, wait
 from fusegraph.kernels.sampling.scores_triton import key_of
 
-BLOCK_ROWS, BLOCK_VOCAB, WARPS = 16, 128, 8
+BLOCK_ROWS, BLOCK_VOCAB = 16, 128
 TOKEN_BITS = tl.constexpr(2**31 - 1)
-TILE_ROW_BYTES = 512
+TILE_ROW_BYTES = 512  # so that a tile fits the shared memory of every card
 
 
 @triton.jit
@@ -27,9 +27,8 @@ def _tile(
     matrix: tl.tensor, rows: tl.tensor, first: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     inner = first + tl.arange(0, BLOCK)[None, :]
-    return tl.load(
-        matrix + rows.to(tl.int64)[:, None] * RANK + inner, mask=inner < RANK, other=0.0, cache_modifier=".cg"
-    )
+    cells = matrix + rows.to(tl.int64)[:, None] * RANK + inner
+    return tl.load(cells, mask=inner < RANK, other=0.0, cache_modifier=".cg")
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "step", "anchors_stride"])
@@ -96,7 +95,6 @@ def markov_drafts(
             *(logits, anchors, embedding, weight, token_ids, bests, rows, steps, step, anchors.stride(0)),
             *(vocab, rank, BLOCK_ROWS, BLOCK_VOCAB, block_rank),
             **options,
-            num_warps=WARPS,
             num_stages=1,
         )
     _markov_tokens[(triton.cdiv(rows * steps, 128),)](bests, drafts, rows * steps, 128, **options)
