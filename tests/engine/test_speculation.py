@@ -103,9 +103,10 @@ def test_steps_change_under_running_requests(model, platform):
 
 
 @pytest.mark.parametrize("rounds", [1, 16, 37])
-@pytest.mark.parametrize("prefill_tokens", [32, 128])
-def test_a_draft_model_catches_up_after_rounds_without_drafts(model, platform, rounds, prefill_tokens):
+@pytest.mark.parametrize(("prefill_tokens", "window"), [(32, None), (128, None), (32, 8)])
+def test_a_draft_model_catches_up_after_rounds_without_drafts(tiny, platform, rounds, prefill_tokens, window):
     """The target is its own draft model, so every draft stands unless some KV is missing."""
+    model = tiny("mistral", sliding_window=window)
     engine = start(model, platform, model, mtp=mtp(0, 3), limits={"maxPrefillTokens": prefill_tokens})
     prompts, answers = random_prompts([2, 5, 19]), defaultdict(Answer)
     ids = [submit(engine, prompt, greedy(60, ignore_eos=True)) for prompt in prompts]

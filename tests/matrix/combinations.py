@@ -83,6 +83,7 @@ class Combination(NamedTuple):
             (self.drafter != "Native" or self.family in WITH_NATIVE_HEAD)
             and (self.drafter, self.family) != ("DraftModel", "qwen3.5")  # which would have recurrent state
             and (self.rounds != "packed" or self.drafter in PACKING)
+            and (self.rounds != "lagging" or self.drafter == "DraftModel")
         )
 
     def write(self, tiny, out):
@@ -117,7 +118,7 @@ CHOICES = Combination(
     weights=WEIGHTS,
     kv_dtype=("auto", "fp8"),
     drafter=DRAFTERS,
-    rounds=("greedy", "rejection", "packed"),
+    rounds=("greedy", "rejection", "packed", "lagging"),
     adapter=(False, True),
     host_cache=(False, True),
     split=SPLITS,
@@ -126,7 +127,7 @@ CHOICES = Combination(
 
 
 def covering(seed=0):
-    """Of so many random combinations, some 50 have even the rarest pair. Each one taken has the most new pairs."""
+    """Of so many random combinations, a dozen have even the rarest pair. Each one taken has the most new pairs."""
     draw, taken = random.Random(seed), []
     drawn = (Combination._make(draw.choice(list(each)) for each in CHOICES) for _ in range(3000))
     pairs = {each: set(itertools.combinations(enumerate(each), 2)) for each in drawn if each.exists}

@@ -1,5 +1,6 @@
 """Every two of an engine's choices meet in some engine, which gives transformers' log-probabilities in float32."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from unittest import mock
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from fusegraph.core.request import Sampling
+from fusegraph.scheduler.spec_decode import RoundSize
 from tests.distributed.prefill_decode.conftest import over_tcp  # noqa: F401
 from tests.distributed.prefill_decode.pair import Pair
 from tests.matrix.combinations import SPLITS, VOCAB, covering
@@ -98,6 +100,12 @@ def packed_rounds(client, engine):
     assert any(call.args[0].average_steps for call in observe.call_args_list)
 
 
+def seldom_drafting(engine):
+    """A draft model then catches up both because it lags too far, and because it has to draft."""
+    steps = itertools.cycle([0] * 19 + [3] * 4)
+    engine._speculation.choose_steps = lambda decoding: RoundSize(next(steps))
+
+
 def preemption(client):
     engine, long = client.engine, greedy(100, ignore_eos=True, logprobs=0)
     give_back = leave_only(engine, engine.scheduler.shape.blocks_for(140, 64) + 1)
@@ -115,6 +123,8 @@ def test_the_choices_combine(tiny, tmp_path, chosen):
         client = Client(engine, oracles, fp8_logits if chosen.kv_dtype == "fp8" else oracle_logits, [])
         if chosen.rounds == "packed":
             packed_rounds(client, always_packed(workers[0]))
+        if chosen.rounds == "lagging":
+            seldom_drafting(workers[0])
         mixed_batch(client)
         sessions(client, chosen.host_cache)
         preemption(client)

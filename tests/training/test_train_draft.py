@@ -70,6 +70,15 @@ def test_every_family_and_depth(tiny, tmp_path, architecture, config):
     assert engine.status()["mtp"]["drafted"] > 0
 
 
+@pytest.mark.parametrize(("method", "steps"), [("dflash", 1), ("dflash", 16), ("dspark", 1), ("dspark", 5)])
+def test_a_block_head_of_any_size_drafts(tiny, tmp_path, method, steps):
+    report = train(tiny(), tmp_path, method=method, steps=steps, answer_tokens=20, draft_vocab=100)
+    assert len(report.accuracy) == steps
+    engine = start_drafting(tiny(), "eager", report.output, steps)
+    assert_greedy(tiny(), PROMPTS[:2], generate(engine, PROMPTS[:2], greedy(8, ignore_eos=True)), 8)
+    assert engine.status()["mtp"]["drafted"] > 0
+
+
 def test_the_seed_decides_the_weights_and_an_earlier_head_is_replaced(tiny, tmp_path):
     weights = [(train(tiny(), tmp_path, seed=seed).output / "model.safetensors").read_bytes() for seed in (1, 2, 1)]
     assert weights[0] == weights[2] != weights[1]
