@@ -127,7 +127,7 @@ CHOICES = Combination(
 
 
 def covering(seed=0):
-    """Of so many random combinations, a dozen have even the rarest pair. Each one taken has the most new pairs."""
+    """Of so many random combinations, some 15 have even the rarest pair. Each one taken has the most new pairs."""
     draw, taken = random.Random(seed), []
     drawn = (Combination._make(draw.choice(list(each)) for each in CHOICES) for _ in range(3000))
     pairs = {each: set(itertools.combinations(enumerate(each), 2)) for each in drawn if each.exists}

@@ -162,7 +162,7 @@ class Forward:
         yield from self._propose(verified, guided)
 
     def catch_up(self, shape: CatchUp) -> Iterator[None]:
-        """Give the drafter the tokens before each row's newest, which the coming round gives it."""
+        """Give the drafter the last tokens of each row, but for the newest: that is the coming round's."""
         yield from ()
         for ids in self.rows.round_rows[: shape.rows].split(shape.rows_at_once):
             now = self.ops.locate(self.rows.table, ids)

@@ -36,9 +36,8 @@ class Key(NamedTuple):
     def of(cls, shape: Shape, adapted: bool, guided: bool = False) -> "Key":
         """A mixed step has only the guided form: it lasts so long that a second launch costs nothing. A first pick and
         a catch-up run no layer of the target."""
-        return cls(
-            shape, guided or isinstance(shape, MixedStep), adapted and not isinstance(shape, FirstPick | CatchUp)
-        )
+        runs_target = not isinstance(shape, FirstPick | CatchUp)
+        return cls(shape, guided or isinstance(shape, MixedStep), adapted and runs_target)
 
 
 class Steps:

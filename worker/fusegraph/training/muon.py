@@ -40,7 +40,8 @@ def _orthogonal(matrices: Tensor) -> Tensor:
     """A stack of matrices with all singular values brought near 1. The result is written over it."""
     wide = matrices.mT if matrices.shape[1] > matrices.shape[2] else matrices
     x = wide / torch.linalg.matrix_norm(wide, keepdim=True).clamp(min=1e-12)
-    x, (a, b, c) = x.bfloat16() if x.is_cuda else x, _NEWTON_SCHULZ
+    x = x.bfloat16() if x.is_cuda else x
+    a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
