@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from fusegraph.cli.bench.shapes import SHAPES, eagle3_for
+from fusegraph.cli.bench.shapes import HEADS, SHAPES
 from fusegraph.engine.engine import Engine
 from fusegraph.errors import FusegraphError, InvalidSettings
 from fusegraph.text.output import Answer
@@ -112,16 +112,18 @@ def test_sessions_and_follow_up_turns(bench, model, monkeypatch):
 
 
 @pytest.mark.full
-def test_an_eagle_heads_shape_is_named_like_a_models(bench, monkeypatch):
+@pytest.mark.parametrize(("suffix", "method"), [("eagle3", "Eagle"), ("dflash", "DFlash"), ("dspark", "DSpark")])
+def test_a_heads_shape_is_named_like_a_models(bench, monkeypatch, suffix, method):
     small = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 8, "head_dim": 8, "vocab_size": 33_000}
     target = SHAPES["qwen3-0.6b"] | small | {"bos_token_id": 1, "eos_token_id": 2}
     monkeypatch.setitem(SHAPES, "small", target)
-    monkeypatch.setitem(SHAPES, "small-eagle3", eagle3_for(target))
-    _, document = bench("small", *TINY_LOAD, "--set=mtp.draft.uri=small-eagle3", "-s", "round-cost:concurrency=2")
+    head = f"small-{suffix}"
+    monkeypatch.setitem(SHAPES, head, HEADS[suffix](target))
+    _, document = bench("small", *TINY_LOAD, f"--set=mtp.draft.uri={head}", "-s", "round-cost:concurrency=2")
 
     cost = document["runs"][0]["comparisons"]["round-cost"]
     engine = cost["engines"]["engine"]
-    assert (engine["status"]["mtp"]["method"], engine["settings"]["mtp"]["draft"]["uri"]) == ("Eagle", "small-eagle3")
+    assert (engine["status"]["mtp"]["method"], engine["settings"]["mtp"]["draft"]["uri"]) == (method, head)
     assert cost["rows"][1]["speculation"]["draftedInFull"]
 
 

@@ -112,6 +112,18 @@ def dflash_for(target: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def dspark_for(target: dict[str, Any]) -> dict[str, Any]:
+    """A DSpark head of its authors' sizes: DFlash's layers, blocks of 7, a Markov and a confidence head."""
+    return dflash_for(target) | {
+        "architectures": ["DSparkDraftModel"],
+        "block_size": 7,
+        "markov_rank": 256,
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    }
+
+
+HEADS = {"eagle3": eagle3_for, "dflash": dflash_for, "dspark": dspark_for}
 SHAPES = {
     "qwen3-0.6b": _qwen3(1024, 3072, 28, 16, tied=True),
     "qwen3-1.7b": _qwen3(2048, 6144, 28, 16, tied=True),
@@ -126,11 +138,7 @@ SHAPES["qwen3-30b-a3b"] = _qwen3(2048, 6144, 48, 32, tied=False) | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
-SHAPES |= {
-    f"{name}-{kind}": head_for(target)
-    for name, target in SHAPES.items()
-    for kind, head_for in (("eagle3", eagle3_for), ("dflash", dflash_for))
-}
+SHAPES |= {f"{name}-{kind}": head_for(target) for name, target in SHAPES.items() for kind, head_for in HEADS.items()}
 SHAPES["qwen3.5-4b"] = _qwen3_5(
     "Qwen3_5",
     "qwen3_5_text",
