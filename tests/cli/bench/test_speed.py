@@ -70,6 +70,14 @@ def test_a_profile_has_the_steps_apart_from_the_prefill(bench, model, monkeypatc
     assert {"products", "step, 2 x 40", f"{row['step']['ms']:.2f} ms"} <= drawn()
 
 
+def test_a_greedy_profile_is_not_bound_by_the_limits_of_beam_search(bench, model):
+    tight = "--set=beam.maxWidth=1", "--set=beam.maxSteps=1"
+    _, document = bench(model, *CPU, *tight, "-s", "profile:context=4:batch=65:tokens=2")
+    (row,) = document["runs"][0]["searches"]["profile"]["rows"]
+    assert row["batch"] == 65
+    assert "aten::linear" in row["step"]["kernels"]
+
+
 def test_a_chart_takes_the_named_one_of_several_models(tmp_path, monkeypatch):
     def run(model, ms):
         phase = {"ms": ms, "parts": {"products": ms}}

@@ -89,7 +89,7 @@ class Profile:
                 report.add_search(load.name, result | {"rows": rows}, f"context {context} at batch {batch}")
 
     def _run(self, searcher: Searcher, prompts: Sequence[list[int]], tokens: int) -> Counter[str]:
-        sampling = replace(self._load.sampling() if self._load.width > 1 else GREEDY, max_tokens=tokens)
+        sampling = replace(GREEDY if self._load.greedy else self._load.sampling(), max_tokens=tokens)
         gpu = on_gpu(self._settings)
         with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as recorded:
             searcher.search(prompts, sampling)

@@ -25,6 +25,11 @@ class SearchLoad:
     codes: int = 1024  # the ids that each of an item's tokens is drawn from
     repeats: int = 1
     requests: int = 0  # how many a run over HTTP sends; there `batch` is the number of clients
+    may_be_greedy: bool = False  # a width of 1 is plain decoding, and not a search with one beam
+
+    @property
+    def greedy(self) -> bool:
+        return self.may_be_greedy and self.width == 1
 
     @property
     def cells(self) -> list[tuple[int, int]]:
@@ -39,12 +44,8 @@ class SearchLoad:
     def limits(self) -> list[str]:
         """The limits that are just enough for this load, in the form of `--set`."""
         most = max(self.batch)
-        return [
-            f"beam.maxWidth={self.width}",
-            f"beam.maxSteps={self.tokens}",
-            f"beam.maxRequests={most}",
-            f"limits.maxBatchSize={most}",
-        ]
+        of_beams = [f"beam.maxWidth={self.width}", f"beam.maxSteps={self.tokens}", f"beam.maxRequests={most}"]
+        return [*([] if self.greedy else of_beams), f"limits.maxBatchSize={most}"]
 
     def sampling(self, catalog: int | None = None) -> Sampling:
         return Sampling(max_tokens=self.tokens, ignore_eos=True, beam=Search(self.width, catalog=catalog))
@@ -52,10 +53,13 @@ class SearchLoad:
     def check(self, settings: Settings) -> None:
         """Refuse limits that the user set too low, before an engine takes its time to start."""
         beam, most = settings.beam, max(self.batch)
-        for field, value, needed in (
+        of_beams = [
             ("beam.maxWidth", beam.max_width, self.width),
             ("beam.maxSteps", beam.max_steps, -(-self.tokens * self.width // beam.max_width)),
             ("beam.maxRequests", beam.max_requests, most),
+        ]
+        for field, value, needed in (
+            *([] if self.greedy else of_beams),
             ("limits.maxBatchSize", settings.limits.max_batch_size, most),
             ("limits.maxContextTokens", settings.limits.max_context_tokens, max(self.context) + self.tokens),
         ):
@@ -92,6 +96,6 @@ SEARCHES = {
             repeats=3,
             requests=64,
         ),
-        SearchLoad("profile", _SHAPE, width=1, context=(512, 4096), batch=(1,), tokens=33),
+        SearchLoad("profile", _SHAPE, width=1, context=(512, 4096), batch=(1,), tokens=33, may_be_greedy=True),
     )
 }
