@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 
@@ -61,7 +62,7 @@ class Agent:
     """A client with an empty home. The model's script reads the note there by a call of `tool`."""
 
     def __init__(self, server, home, env, tool, arguments):
-        self._server, self._home, self._before = server, home, len(server.logged_requests())
+        self._server, self._home, self._began = server, home, datetime.now(UTC)
         self._env = {"HOME": str(home), "PATH": "/usr/bin:/bin"} | env
         self._sessions_before = self._open_sessions()
         (home / "note.txt").write_text(NOTE)
@@ -85,7 +86,9 @@ class Agent:
         """The answers went back as the model wrote them, and each turn found the one before it cached."""
 
         def logged():
-            found = [each for each in self._server.logged_requests()[self._before :] if each["method"] == "POST"]
+            # By arrival, since the line of an earlier client's last request can be written after this one began.
+            posts = (each for each in self._server.logged_requests() if each["method"] == "POST")
+            found = [each for each in posts if datetime.fromisoformat(each["time"]) >= self._began]
             return len(found) >= count and found
 
         turns = eventually(logged, 10)
