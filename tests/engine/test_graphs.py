@@ -27,10 +27,10 @@ MTP = {"steps": 2, "maxSteps": 2}
 PREFILLS, ROUNDS = 3, 3  # buckets: 16, 32 and 64 tokens; 1, 2 and 4 rows
 SEARCHING = 3  # the first pick, and steps of 4 and 16 beams
 MIXED = 1  # 64 tokens with 4 rows. It is always cut where a grammar's masks may come
-CATCH_UPS = ROUNDS
+CATCH_UPS = PREFILLS
 FUSED = PREFILLS + 3 * (ROUNDS + 2 * MIXED) + CATCH_UPS + SEARCHING
 # The target, the sampler, and each draft pass; a beam step and its pick.
-SEPARATE = 3 * PREFILLS + (3 + 3 + 4) * ROUNDS + (4 + 4 + 5) * MIXED + CATCH_UPS + 1 + 2 + 2
+SEPARATE = 2 * PREFILLS + (2 + 3 + 4) * ROUNDS + (2 + 3 + 4) * MIXED + CATCH_UPS + 1 + 2 + 2
 
 
 @pytest.mark.parametrize("platform", GRAPH_PLATFORMS)

@@ -109,28 +109,48 @@ def test_a_draft_model_catches_up_after_rounds_without_drafts(tiny, platform, ro
     model = tiny("mistral", sliding_window=window)
     engine = start(model, platform, model, mtp=mtp(0, 3), limits={"maxPrefillTokens": prefill_tokens})
     prompts, answers = random_prompts([2, 5, 19]), defaultdict(Answer)
-    ids = [submit(engine, prompt, greedy(60, ignore_eos=True)) for prompt in prompts]
+    ids = [submit(engine, prompt, greedy(80, ignore_eos=True)) for prompt in prompts]
     for _ in range(rounds):
         advance(engine, answers)
     engine.set_steps(3)
     drain(engine, answers)
-    assert_greedy(model, prompts, [answers[each].tokens for each in ids], 60)
+    assert_greedy(model, prompts, [answers[each].tokens for each in ids], 80)
+    passes = (26 + 3 * rounds) // prefill_tokens
     for each in ids:
-        assert set(answers[each].runs[rounds + 3 : -1]) == {4}
+        assert set(answers[each].runs[rounds + passes + 3 : -1]) == {4}
 
 
-def test_a_draft_model_runs_once_in_16_rounds_without_drafts_and_keeps_no_earlier_owners_kv(model):
+def test_a_draft_model_does_not_run_without_drafts(model):
     engine = start(model, "eager", model, mtp=mtp(0, 3))
-    drafter = engine._runner.decoder.drafter
-    for cache in drafter.caches:
-        cache["kv"].fill_(torch.nan)
-    with mock.patch.object(ModelDrafter, "_forward", autospec=True, side_effect=ModelDrafter._forward) as passes:
-        generate(engine, [PROMPTS[0]], greedy(43, ignore_eos=True))
-    assert passes.call_count == 1 + 2
-    for cache in drafter.caches:
-        slots = cache["kv"][PAGE_TOKENS:].flatten(1)
-        computed, erased = (slots.abs().sum(1) > 0).sum(), (slots == 0).all(1).sum()
-        assert (computed, erased) == (5 + 32, 42 - 32)
+    with mock.patch.object(ModelDrafter, "_forward") as passes:
+        assert_greedy(model, PROMPTS, generate(engine, PROMPTS, FULL), 40)
+    passes.assert_not_called()
+
+
+@pytest.mark.parametrize("sampling", ["Greedy", "Rejection"])
+def test_a_draft_model_drafts_only_once_it_has_filled_the_pages_that_were_cached_without_it(model, platform, sampling):
+    engine = start(model, platform, model, mtp=mtp(0, 3) | {"sampling": sampling}, limits={"maxPrefillTokens": 16})
+    generate(engine, [PROMPTS[2]], greedy(1))
+    for cache in engine._runner.decoder.drafter.caches:
+        cache["kv"][PAGE_TOKENS:].normal_()  # an earlier owner's
+    engine.set_steps(3)
+    (got,) = answer(engine, [PROMPTS[2]], FULL)
+    assert_greedy(model, [PROMPTS[2]], [got.tokens], 40)
+    status = engine.status()["mtp"]
+    assert (got.cached, got.runs[:5], set(got.runs[7:-1])) == (64, [1] * 5, {4})
+    assert status["drafted"] - status["accepted"] <= 3  # the answer's end may cut the last round short
+
+
+def test_a_draft_model_catches_up_with_more_rows_than_one_pass_takes(model, platform):
+    limits = {"maxBatchSize": 40, "maxPrefillTokens": 512}
+    engine = start(model, platform, model, mtp=mtp(0, 1), limits=limits, memory={"kvCacheMiB": 4})
+    prompts, answers = random_prompts([3] * 40), defaultdict(Answer)
+    ids = [submit(engine, prompt, greedy(14, ignore_eos=True)) for prompt in prompts]
+    for _ in range(4):
+        advance(engine, answers)
+    engine.set_steps(1)
+    drain(engine, answers)
+    assert {run for each in ids for run in answers[each].runs[5:-1]} == {2}
 
 
 @pytest.mark.parametrize("vocab", [200, 400])

@@ -101,7 +101,7 @@ def packed_rounds(client, engine):
 
 
 def seldom_drafting(engine):
-    """A draft model then catches up both because it lags too far, and because it has to draft."""
+    """A draft model then misses prompts and rounds, and drafts for some rows while others are behind."""
     steps = itertools.cycle([0] * 19 + [3] * 4)
     engine._speculation.choose_steps = lambda decoding: RoundSize(next(steps))
 

@@ -48,6 +48,8 @@ class Device:
         for copy in plan.restores:
             self.write((RECURRENT, copy.target, 0), self.read((RECURRENT, copy.source, 0)))
         self.read_in_step, self.written_in_step = set(), set()
+        for chunk in plan.catch_ups:
+            self.catch_up(chunk)
         results = []
         for chunk in plan.chunks:
             end, tokens = chunk.start + chunk.count, self.rows[chunk.row]["tokens"]
@@ -59,6 +61,9 @@ class Device:
         results += [self.round(row, plan.steps) for row in plan.round_rows]
         self.move(plan)
         return StepResult(results, [0] * len(plan.round_rows))
+
+    def catch_up(self, chunk):
+        raise AssertionError("this device has no draft model")
 
     def move(self, plan):
         """Moves run beside their step, so neither may write to a page that the other uses."""

@@ -20,7 +20,6 @@ class DraftCounts:
     max_steps: int = 0
     first_steps: int = 0  # `mtp.steps` at start-up
     spread: int = 1  # how many times the average tokens one row may get. At 1 no round is packed
-    lag: int = 0  # how many rounds without drafts the drafter sits out, before it catches up with all in one pass
 
     def captured(self, rows: int) -> list[int]:
         if self.max_steps <= EVERY_COUNT_UP_TO:

@@ -165,6 +165,8 @@ class StepPlan:
     round_rows: list[int] = field(default_factory=list)  # each runs one decoding round
     steps: int = 0  # the most drafts that a row verifies in that round
     average_steps: int | None = None  # in a packed round, the rows share tokens for this many drafts each
+    catch_ups: list[Chunk] = field(default_factory=list)  # what a draft model computes first, in order
+    behind: list[int] = field(default_factory=list)  # the round's rows that it then still cannot draft for
     adapter_loads: list[AdapterLoad] = field(default_factory=list)
     adapted: bool = False  # whether any of its rows may have an adapter
     answer_writes: list[AnswerWrite] = field(default_factory=list)  # in order

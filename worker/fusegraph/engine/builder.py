@@ -142,6 +142,7 @@ class _Builder:
             host_blocks=sizes.host_blocks,
             adapter_slots=config.target.adapters.slots if config.target.adapters else 0,
             budget=config.token_budget(sizes),
+            drafter_lags=config.draft.lags,
         )
         # Only grammars and the stop strings of beams need text, so the tokenizer is loaded on first use.
         dummy_size = capacity.vocab_size if config.settings.model.random_weights else None

@@ -59,7 +59,7 @@ class EngineConfig:
         if (mtp := self.settings.mtp) is None:
             return DraftCounts()
         spread = self.draft.spread if mtp.adaptive else 1
-        return DraftCounts(self.max_steps, min(mtp.steps, self.max_steps), spread, self.draft.lag)
+        return DraftCounts(self.max_steps, min(mtp.steps, self.max_steps), spread)
 
     @property
     def samples_drafts(self) -> bool:
@@ -85,7 +85,8 @@ class EngineConfig:
         return TokenBudget(sizes.prefill, speculates=self.max_steps > 0, sparsity=sparsity)
 
     def capture_sizes(self, sizes: Sizes, padded: bool) -> CaptureSizes:
-        return CaptureSizes(sizes.batch, self.token_budget(sizes), self.draft_counts, sizes.beam, padded)
+        budget = self.token_budget(sizes)
+        return CaptureSizes(sizes.batch, budget, self.draft_counts, sizes.beam, padded, catches_up=self.draft.lags)
 
     def row_layout(self, sizes: Sizes, groups: tuple[PagedGroup, ...]) -> RowLayout:
         return RowLayout(

@@ -66,10 +66,10 @@ class Drafter(Protocol):
 
 
 class LaggingDrafter(Drafter, Protocol):
-    """A drafter that sits out the rounds that have no drafts."""
+    """A drafter that sits out prefills and the rounds that have no drafts, and skips the rows that are `behind`."""
 
     def catch_up(self, batch: Batch) -> None:
-        """Compute its state for tokens that it has missed, or computed before."""
+        """Compute its state for tokens that it has missed."""
 
 
 class NoDrafter:
@@ -162,12 +162,8 @@ class Forward:
         yield from self._propose(verified, guided)
 
     def catch_up(self, shape: CatchUp) -> Iterator[None]:
-        """Give the drafter the last tokens of each row, but for the newest: that is the coming round's."""
         yield from ()
-        for ids in self.rows.round_rows[: shape.rows].split(shape.rows_at_once):
-            now = self.ops.locate(self.rows.table, ids)
-            earlier = Cursor(ids, (now.last - shape.lag).clamp(min=0), torch.minimum(now.last, now.end))
-            cast(LaggingDrafter, self.drafter).catch_up(window_batch(self.rows, self.ops, earlier, shape.lag))
+        cast(LaggingDrafter, self.drafter).catch_up(chunk_batch(self.rows, shape)[0])
 
     def _end_chunks(self, batch: Batch, last: Tensor, logits: Tensor) -> None:
         """Choose a token after each chunk, and commit it if the chunk completes its prompt."""

@@ -7,7 +7,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from fusegraph.core.request import Progress
-from fusegraph.core.step_plan import Chunk, Masks, StepPlan
+from fusegraph.core.step_plan import MAX_PREFILL_ROWS, Chunk, Masks, StepPlan
 from fusegraph.kernels.step.reference import RESULT_TOKENS
 from fusegraph.runner.adapters import HostAdapters
 from fusegraph.runner.beam.forward import BeamForward
@@ -15,7 +15,7 @@ from fusegraph.runner.beam.picks import PickRunner
 from fusegraph.runner.forward import Forward
 from fusegraph.runner.graphs.cache import GraphCache, Work
 from fusegraph.runner.graphs.capture_sizes import CaptureSizes
-from fusegraph.runner.graphs.shapes import CatchUp, DecodeStep, MixedStep, Prefill
+from fusegraph.runner.graphs.shapes import DecodeStep, MixedStep, Prefill
 from fusegraph.runner.results import Launched, Moment, fetch
 from fusegraph.runner.state.cache_pool import CachePool
 from fusegraph.runner.steps import Key, Steps
@@ -45,7 +45,7 @@ class Runner:
         self._rows = decoder.rows
         self._writes = Writes(decoder.rows)
         self._round_rows: list[int] = []  # as the device has them
-        self._missed = 0  # rounds without drafts since the drafter last caught up
+        self._behind: set[int] = set()  # likewise
         self._alternatives: dict[int, int] = {}  # by row, for those that want log-probabilities
 
     def capture(self, progress: Progress) -> None:
@@ -77,8 +77,7 @@ class Runner:
             self.pool.copy_state(copy.source, copy.target)
         prompt_reports, round_times, first_round_row = None, None, 0
         with self.pool.moving(plan):
-            if plan.round_rows:
-                self._catch_up(plan)
+            self._catch_up(plan)
             if mixed := self._mixed_shape(plan):
                 self._mixed(plan, mixed, chunk_masks, round_masks)
                 first_round_row = mixed.rows - len(plan.round_rows)
@@ -127,12 +126,16 @@ class Runner:
         return self._shapes.packed(len(plan.round_rows), plan.average_steps)
 
     def _catch_up(self, plan: StepPlan) -> None:
-        if shape := self._shapes.catch_up(len(plan.round_rows), self._missed, plan.steps):
+        for first in range(0, len(plan.catch_ups), MAX_PREFILL_ROWS):
+            chunks = plan.catch_ups[first : first + MAX_PREFILL_ROWS]
+            shape = self._shapes.catch_up(_tokens(chunks), len(chunks))
             self._steps.prepare(Key(shape), partial(self._send, shape))
-            self._send(shape, round_rows=plan.round_rows)
+            self._send(shape, chunks)
             self._steps.run(Key(shape))
-            self._missed = 0
-        self._missed += plan.steps == 0
+        behind = set(plan.behind)
+        changed = behind ^ self._behind
+        self._writes.scatter(self._rows.behind, changed, (row in behind for row in changed))
+        self._behind = behind
 
     def _prefill(self, plan: StepPlan, masks: Masks | None) -> Tensor | None:
         """Returns the reports on its tokens, if a chunk asks for them."""
@@ -180,7 +183,7 @@ class Runner:
 
     def _send(
         self,
-        shape: Prefill | DecodeStep | MixedStep | CatchUp,
+        shape: Prefill | DecodeStep | MixedStep,
         chunks: Sequence[Chunk] = (),
         round_rows: Sequence[int] = (),
     ) -> None:
@@ -188,7 +191,7 @@ class Runner:
         match shape:
             case Prefill():
                 self._stage_chunks(chunks, shape)
-            case DecodeStep() | CatchUp():
+            case DecodeStep():
                 self._stage_round([*round_rows, *[0] * (shape.rows - len(round_rows))])
             case MixedStep():
                 self._stage_chunks(chunks, shape.prefill)

@@ -73,6 +73,8 @@ class Steps:
     def _step(self, key: Key) -> Step:
         decoder, beam_decoder = self._adapted if key.adapted else (self._decoder, self._beam_decoder)
         match shape := key.shape:
+            case CatchUp():
+                return partial(decoder.catch_up, shape)
             case Prefill():
                 return partial(decoder.prefill, shape)
             case PackedStep():
@@ -81,8 +83,6 @@ class Steps:
                 return partial(decoder.round, shape, key.guided)
             case MixedStep():
                 return partial(decoder.mixed, shape, key.guided)
-            case CatchUp():
-                return partial(decoder.catch_up, shape)
             case FirstPick():
                 return partial(beam_decoder.first_pick, shape)
             case BeamStep():

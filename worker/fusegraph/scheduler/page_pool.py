@@ -36,6 +36,7 @@ class PagePool:
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         self.tags = Tags()
+        self.drafted: set[int] = set()  # the pages that a draft model has filled too; see `scheduler.catch_up`
 
     @property
     def held(self) -> int:
@@ -63,6 +64,7 @@ class PagePool:
             self._holders[page] = 1
             self._in_use[page // self.cut.stride] += 1
             taken.append(page)
+        self.drafted.difference_update(taken)
         return sorted(taken)  # runs of adjacent pages travel as one piece
 
     def find(self, key: bytes) -> int | None:
@@ -195,6 +197,7 @@ class WholeBlockPool(PagePool):
     def take(self, count: int, promised: int = 0) -> list[int]:
         taken = self._blocks.take(count)
         self._holders.update(dict.fromkeys(taken, 1))
+        self.drafted.difference_update(taken)
         return sorted(taken)
 
     def hold(self, pages: list[int]) -> None:

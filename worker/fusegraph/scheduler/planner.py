@@ -17,6 +17,7 @@ from fusegraph.core.step_plan import (
 from fusegraph.core.token_budget import TokenBudget
 from fusegraph.errors import StaleState
 from fusegraph.scheduler.adapter_slots import AdapterSlots
+from fusegraph.scheduler.catch_up import CatchUpPlanner, NoCatchUp
 from fusegraph.scheduler.loads import Loads
 from fusegraph.scheduler.page_groups import PageGroups
 from fusegraph.scheduler.prefix_cache import PrefixCache, ResumePoint
@@ -58,11 +59,12 @@ class StepPlanner:
         cache: PrefixCache,
         sessions: Sessions,
         adapters: AdapterSlots,
+        catch_up: CatchUpPlanner | NoCatchUp,
     ) -> None:
         self._budget, self._chunk_tokens = budget, budget.max_prefill_tokens
         self._waiting, self._batch, self._loads = waiting, batch, loads
         self._pages, self._cache, self._sessions = pages, cache, sessions
-        self._adapters = adapters
+        self._adapters, self._catch_up = adapters, catch_up
         self.refused: list[Output] = []  # the last outputs of the requests that could not be admitted
         self._no_room_for: Sequence | None = None  # whose turn it is in the step being planned
 
@@ -76,6 +78,7 @@ class StepPlanner:
         if not plan.has_sequences:
             self._break_deadlock()
             return None
+        self._catch_up.plan(plan, [part.sequence for part in chunks], [part.sequence for part in rounds])
         scheduled = chunks + rounds
         for part in scheduled:
             part.sequence.steps_in_flight += 1
@@ -190,6 +193,7 @@ class StepPlanner:
         sequence.pages.pad(count)
         if connector is not None:
             self._loads.reserve(connector, sequence, plan)
+            self._catch_up.loading(sequence)
             return sequence
         self._pages.fill(sequence.pages, self._ahead(sequence, start.position))
         sequence.unscheduled = len(sequence.tokens) - start.position

@@ -6,6 +6,7 @@ from fusegraph.core.limits import USEFUL_PREFIX
 from fusegraph.core.step_plan import PAGE_TOKENS, Copy, Save, StateWrite, StepPlan, pages_for
 from fusegraph.errors import StaleState
 from fusegraph.scheduler.cache_tier import CacheTier, furthest
+from fusegraph.scheduler.catch_up import CatchUpPlanner, NoCatchUp
 from fusegraph.scheduler.host_cache import HostCache
 from fusegraph.scheduler.page_groups import Pages
 from fusegraph.scheduler.recurrent_states import NO_SLOT, Snapshot
@@ -31,7 +32,15 @@ class PrefixCache:
     the step is planned, so that nothing restores a state before it was saved.
     """
 
-    def __init__(self, device: CacheTier, host: HostCache, sessions: Sessions, lookahead: int) -> None:
+    def __init__(
+        self,
+        device: CacheTier,
+        host: HostCache,
+        sessions: Sessions,
+        lookahead: int,
+        catch_up: CatchUpPlanner | NoCatchUp,
+    ) -> None:
+        self._catch_up = catch_up
         self._device, self._host, self._sessions, self._lookahead = device, host, sessions, lookahead
         self._pages, self._states, self._recurrent = device.pages, device.states, device.shape.recurrent
         self._shares_step = False  # pages were published that the step being planned has yet to write
@@ -62,7 +71,7 @@ class PrefixCache:
         """Give the sequence, which has its row, what it starts from. The rest of its session's state goes."""
         self._pages.reuse(start.pages, sequence.caller.tag)
         sequence.pages, sequence.published = start.pages[:], start.position // PAGE_TOKENS
-        sequence.borrowed, sequence.prefetched = start.position > 0, False
+        sequence.borrowed, sequence.prefetched, sequence.draft_gap = start.position > 0, False, 0
         if start.saved is not None:
             self._states.reuse(start.saved, sequence.caller.tag)
         if (session := sequence.session) is not None:
@@ -198,10 +207,10 @@ class PrefixCache:
     def _publish(self, sequence: Sequence, computed: int) -> None:
         """Offer the full pages among the sequence's first `computed` tokens to others."""
         full = min(computed, len(sequence.tokens) - self._lookahead) // PAGE_TOKENS
-        if full > sequence.published:
-            keys = list(sequence.keys(sequence.published, full))
-            self._pages.publish(sequence.pages, sequence.published, keys, sequence.caller.tag)
+        if full > (first := sequence.published):
+            self._pages.publish(sequence.pages, first, list(sequence.keys(first, full)), sequence.caller.tag)
             sequence.published = full
+            self._catch_up.published(sequence, first)
 
     def _remember(self, sequence: Sequence, saved: Snapshot | None) -> None:
         """Takes over one hold on `saved`. Only a session has a use for it."""

@@ -16,6 +16,7 @@ from fusegraph.core.token_budget import TokenBudget
 from fusegraph.errors import FusegraphError
 from fusegraph.scheduler.adapter_slots import AdapterSlots
 from fusegraph.scheduler.cache_tier import CacheTier
+from fusegraph.scheduler.catch_up import CatchUpPlanner, NoCatchUp
 from fusegraph.scheduler.connector import KVConnector
 from fusegraph.scheduler.host_cache import HostCache
 from fusegraph.scheduler.loads import Loads
@@ -50,6 +51,7 @@ class Scheduler:
         host_blocks: int = 0,
         adapter_slots: int = 0,
         budget: TokenBudget | None = None,
+        drafter_lags: bool = False,
     ) -> None:
         """The cache pool has so many `blocks` of that `shape`, and the one in host memory `host_blocks`.
 
@@ -65,7 +67,8 @@ class Scheduler:
         self.shape, self.blocks, self.pages, self.states = shape, device.blocks, device.pages, device.states
         self.sessions = Sessions(capacity.max_sessions, self.pages, self.states)
         self.host = HostCache(shape, host_blocks, device, self.sessions)
-        self._cache = PrefixCache(device, self.host, self.sessions, lookahead)
+        catch_up = CatchUpPlanner(device, self.host.tier, capacity.max_prefill_tokens) if drafter_lags else NoCatchUp()
+        self._cache = PrefixCache(device, self.host, self.sessions, lookahead, catch_up)
         self._waiting = WaitingSequences()
         self.batch = RunningBatch(capacity.max_batch_size, self._waiting, self._cache)
         self._loads = Loads(self.connectors, self.batch, self.pages, self.states, self._cache)
@@ -79,6 +82,7 @@ class Scheduler:
             cache=self._cache,
             sessions=self.sessions,
             adapters=self.adapters,
+            catch_up=catch_up,
         )
         self._answers = RecentAnswers(answer_tokens)
         self._expected: dict[int, Caller] = {}  # of the requests that wait for a grammar or a search row

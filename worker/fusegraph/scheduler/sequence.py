@@ -68,6 +68,7 @@ class Sequence:
         self.pages = pages  # none, at first
         self.state_slot = NO_SLOT  # of its recurrent state
         self.published = 0  # pages
+        self.draft_gap: int | None = 0  # the first position that a draft model lacks; None while it keeps up
         self.borrowed = False  # it started from cached state, and has yet to get a token out of that
         self.unscheduled = 0  # the tokens that its prefill has yet to launch
         self.stops: list[int] = []  # where its prefill saves the recurrent state

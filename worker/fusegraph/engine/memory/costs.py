@@ -196,13 +196,12 @@ class CostModel:
 
     def _layers_in_graphs(self, shape: Shape, copies: int) -> int:
         target, draft = self._config.target.num_layers, len(self._declared.draft_specs)
+        along = 0 if self._config.draft.lags else draft  # the drafter's layers that run even without drafts
         if isinstance(shape, DecodeStep):
-            return copies * (target + max(shape.steps, 1) * draft)
+            return copies * (target + max(shape.steps * draft, along))
         if isinstance(shape, MixedStep):  # its layers also launch the round's attention, and lay its result over
-            return (target + (max(shape.steps, 1) + 1) * draft) * 5 // 4
-        if isinstance(shape, CatchUp):
-            return draft * -(-shape.rows // shape.rows_at_once)
-        return target + draft
+            return (target + max(shape.steps * draft, along) + along) * 5 // 4
+        return draft if isinstance(shape, CatchUp) else target + along
 
     def _held(self, needs: list[int], shared: bool) -> int:
         """The most that graphs with those needs hold together."""

@@ -32,7 +32,13 @@ class CaptureSizes:
     """
 
     def __init__(
-        self, max_batch_size: int, budget: TokenBudget, drafts: DraftCounts, beam: BeamLimits, padded: bool
+        self,
+        max_batch_size: int,
+        budget: TokenBudget,
+        drafts: DraftCounts,
+        beam: BeamLimits,
+        padded: bool,
+        catches_up: bool = False,
     ) -> None:
         self._budget, self._drafts, self._padded = budget, drafts, padded
         self._prefill_rows = min(max_batch_size, MAX_PREFILL_ROWS)
@@ -44,7 +50,7 @@ class CaptureSizes:
         shapes: list[Shape] = [self._prefill_at(tokens) for tokens in self._tokens]
         shapes += self._round_shapes()
         shapes += dict.fromkeys(self._mixed_shapes())
-        shapes += [self._catch_up_at(rows) for rows in self._rows if drafts.lag]
+        shapes += [self._catch_up(self._prefill_at(tokens)) for tokens in self._tokens if catches_up]
         shapes += [BeamStep(searches, width) for searches in self._searches for width in self._widths]
         shapes += [FirstPick(searches) for searches in reversed(self._searches)]
         self.all: Sequence[Shape] = sorted(shapes, key=lambda shape: -shape.tokens)
@@ -77,11 +83,8 @@ class CaptureSizes:
             return MixedStep(Prefill(tokens, prompts), own)
         return self._mixed_at(buckets.fit(self._budget.mixed_sizes, tokens), buckets.fit(self._mixed_rows, rows), steps)
 
-    def catch_up(self, rows: int, missed: int, steps: int) -> CatchUp | None:
-        """The pass that is due before a round of so many steps, if the `missed` rounds before it had none."""
-        lag = self._drafts.lag
-        due = lag > 0 and missed >= (1 if steps else lag)
-        return self._catch_up_at(self.row_bucket(rows)) if due else None
+    def catch_up(self, tokens: int, rows: int) -> CatchUp:
+        return self._catch_up(self.prefill(tokens, rows))
 
     def first_pick(self, searches: int) -> FirstPick:
         return FirstPick(self._fit(self._searches, searches))
@@ -98,10 +101,8 @@ class CaptureSizes:
     def _prefill_at(self, tokens: int) -> Prefill:
         return Prefill(tokens, min(tokens, self._prefill_rows))
 
-    def _catch_up_at(self, rows: int) -> CatchUp:
-        """It needs no more memory than a prefill."""
-        lag = self._drafts.lag
-        return CatchUp(rows, lag, min(rows, max(self._budget.max_prefill_tokens // lag, 1)))
+    def _catch_up(self, shape: Prefill) -> CatchUp:
+        return CatchUp(shape.tokens, shape.rows)
 
     def _round_shapes(self) -> Iterator[DecodeStep]:
         for rows in self._rows:

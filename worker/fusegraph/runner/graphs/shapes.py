@@ -31,6 +31,15 @@ class ScoringPrefill(Prefill):
 
 
 @dataclass(frozen=True, slots=True)
+class CatchUp(Prefill):
+    """A prefill of the drafter alone."""
+
+    @property
+    def logits_rows(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True, slots=True)
 class DecodeStep:
     """A decode step of `rows` sequences, each of which verifies `steps` drafts."""
 
@@ -86,21 +95,6 @@ class MixedStep:
 
 
 @dataclass(frozen=True, slots=True)
-class CatchUp:
-    """A drafter's pass over the last `lag` tokens of `rows` sequences. It takes `rows_at_once` of them at a time."""
-
-    rows: int
-    lag: int
-    rows_at_once: int
-
-    logits_rows: ClassVar[int] = 0
-
-    @property
-    def tokens(self) -> int:
-        return self.rows_at_once * self.lag
-
-
-@dataclass(frozen=True, slots=True)
 class FirstPick:
     """The choice of the first tokens of some beam searches, from their prefilled prompts."""
 
@@ -138,4 +132,4 @@ class BeamStep:
         return math.prod(self.chunk)
 
 
-Shape = Prefill | DecodeStep | MixedStep | CatchUp | FirstPick | BeamStep
+Shape = Prefill | DecodeStep | MixedStep | FirstPick | BeamStep

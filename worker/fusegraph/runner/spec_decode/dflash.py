@@ -101,7 +101,7 @@ class DFlashMethod:
     config: DFlashConfig
 
     lookahead = 0
-    lag = 0
+    lags = False
     answer_tokens = 0
     spread = 2  # each token of a block costs the head's layers, and a row of logits
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from fusegraph.core.cache_groups import FULL_ATTENTION
+from fusegraph.core.step_plan import NOT_DRAFTED
 from fusegraph.kernels.ops import Ops
 from fusegraph.layers.batch import Batch
 from fusegraph.layers.cache import LayerCache
@@ -20,10 +20,7 @@ from fusegraph.runner.inputs import counting, window_batch
 from fusegraph.runner.spec_decode.chain import Chain
 from fusegraph.runner.spec_decode.method import DeclaredDrafter, make_chain
 from fusegraph.runner.state.cache_pool import CachePool
-from fusegraph.runner.state.eraser import SlotEraser
 from fusegraph.runner.state.requests import RequestTable
-
-LAG = 16  # tokens; a pass over so many reads the weights and the KV once, as a pass over one does
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,16 +42,12 @@ class ModelDrafter:
         rows, cursor = self.chain.rows, verified.cursor
         yield
         if verified.steps == 0:
-            self._without_drafts(verified)
+            self._forward(window_batch(rows, self.ops, cursor, 1))  # keep up, since steps may be raised at any time
             return
         width = verified.steps + 2  # the round's first token, and the most that it can have committed
         newest = counting(len(cursor.ids), cursor.ids) * width + verified.count
         hidden = self._forward(window_batch(rows, self.ops, cursor, width)).index_select(0, newest)
         yield from self.chain.run(verified, hidden, 0, self._forward)
-
-    def _without_drafts(self, verified: Verified) -> None:
-        """Keep up, since steps may be raised at any time."""
-        self._forward(window_batch(self.chain.rows, self.ops, verified.cursor, 1))
 
     def _forward(self, batch: Batch) -> Tensor:
         # Models of one family pad the same vocabulary to different sizes.
@@ -66,14 +59,20 @@ class ModelDrafter:
 class LaggingModelDrafter(ModelDrafter):
     """The `LaggingDrafter` of a whole model."""
 
-    erase: SlotEraser
-
     def catch_up(self, batch: Batch) -> None:
         self._forward(batch)
 
-    def _without_drafts(self, verified: Verified) -> None:
-        """The sequence may end before the next catch-up. Its cached pages must not keep an earlier owner's KV then."""
-        self.erase(verified.batch.paging[FULL_ATTENTION].slots)
+    def prefill(self, prefilled: Prefilled) -> Iterator[None]:
+        yield from ()
+
+    def propose(self, verified: Verified) -> Iterator[None]:
+        if verified.steps == 0:
+            return
+        rows, cursor = self.chain.rows, verified.cursor
+        behind = rows.behind[cursor.ids] != 0
+        live = cursor._replace(end=cursor.end.masked_fill(behind, 0))  # so that such a row reads and writes no KV
+        yield from ModelDrafter.propose(self, replace(verified, cursor=live))
+        rows.drafted[cursor.ids] = rows.drafted[cursor.ids].masked_fill(behind, NOT_DRAFTED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,17 +91,15 @@ class DraftModelMethod:
     scratch_slots = staticmethod(Chain.scratch_slots)
 
     @property
-    def lag(self) -> int:
+    def lags(self) -> bool:
         """A window's pages are freed too soon to catch up from."""
-        return 0 if any(isinstance(each, AttentionSpec) and each.window for each in self.config.mixers) else LAG
+        return not any(isinstance(each, AttentionSpec) and each.window for each in self.config.mixers)
 
     def declare(self, parameters: Parameters, ops: Ops, positions: int, target: CausalLM) -> DeclaredDrafter:
         model = CausalLM(self.config, parameters, ops, positions)
 
         def build(rows: RequestTable, pool: CachePool) -> ModelDrafter:
-            parts = model, pool.draft_layers, make_chain(rows, pool, ops, model.head, token_ids=None), ops
-            if self.lag:
-                return LaggingModelDrafter(*parts, SlotEraser(pool.memory, pool.draft_layers))
-            return ModelDrafter(*parts)
+            chain = make_chain(rows, pool, ops, model.head, token_ids=None)
+            return (LaggingModelDrafter if self.lags else ModelDrafter)(model, pool.draft_layers, chain, ops)
 
         return DeclaredDrafter(model.cache_specs, build)

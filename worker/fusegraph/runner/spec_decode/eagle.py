@@ -69,7 +69,7 @@ class EagleMethod:
     aux_layers: tuple[int, ...]
 
     lookahead = 1
-    lag = 0
+    lags = False
     max_drafts = None
     spread = 1
     answer_tokens = 0

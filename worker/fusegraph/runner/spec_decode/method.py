@@ -43,8 +43,8 @@ class DraftMethod(Protocol):
         """How many later tokens its cached state for a position depends on. The prefix cache hashes those too."""
 
     @property
-    def lag(self) -> int:
-        """`DraftCounts.lag`. If it is above 0, its drafter is a `LaggingDrafter`."""
+    def lags(self) -> bool:
+        """Whether its drafter is a `LaggingDrafter`."""
 
     @property
     def aux_layers(self) -> tuple[int, ...] | None:
@@ -75,7 +75,7 @@ class NoDraftMethod:
     name = "off"
     folder = None
     lookahead = 0
-    lag = 0
+    lags = False
     aux_layers = None
     max_drafts = None
     spread = 1

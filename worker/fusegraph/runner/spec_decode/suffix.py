@@ -38,7 +38,7 @@ class SuffixMethod:
     name = "Ngram"
     folder = None
     lookahead = 0
-    lag = 0
+    lags = False
     aux_layers = None
     max_drafts = None
     spread = 4  # a few rows have long matches, and most have none

@@ -47,7 +47,7 @@ class RowLayout:
         return {
             "tokens": (rows, self.positions),
             **{_page_table(group): (rows, pages_for(self.positions)) for group in self.groups},
-            **dict.fromkeys(("length", "limit", "live", "drafted", "adapters"), (rows,)),
+            **dict.fromkeys(("length", "limit", "live", "drafted", "behind", "adapters"), (rows,)),
             "state_table": (rows, STATE_COLUMNS),
             "stop_ids": (rows, self.stop_ids),
             "settings": (rows, tables.COLUMNS),
@@ -89,6 +89,7 @@ class RequestTable:
         self.limit = views["limit"]  # the length at which the row ends
         self.live = views["live"]  # 0 once it has ended: the step that the host launched ahead then changes nothing
         self.drafted = views["drafted"]
+        self.behind = views["behind"]  # 1 if it is in `StepPlan.behind`
         self.state_table = views["state_table"]  # where its recurrent state is; see `kernels.gdn.spans`
         self.adapters = views["adapters"]  # the slot of its adapter
         self.stop_ids = views["stop_ids"]  # padded with -1
