@@ -93,6 +93,17 @@ def test_the_widest_round_is_timed_at_a_new_batch_size_only_if_drafts_are_accept
     assert simulation.pace.best == CEILING
 
 
+@pytest.mark.parametrize("rounds", [300, 400, 500])
+def test_misses_that_have_faded_are_no_reason_to_time_the_widest_round(rounds):
+    """One client's few misses are soon outweighed by the first guess."""
+    simulation = Simulation(1)
+    simulation.speed(rounds, 0, 0.5)
+    simulation.rows = 256
+    for _ in range(100):
+        simulation.speed(1, 0, 0.5)
+        assert simulation.drafted <= 1
+
+
 def test_drafts_that_miss_are_not_tried_at_the_batch_sizes_that_a_draining_load_passes():
     simulation = Simulation(64)
     simulation.speed(500, 0, 0.5)

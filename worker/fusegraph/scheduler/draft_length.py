@@ -13,6 +13,7 @@ SMOOTHING = 0.3
 OUTLIER = 0.25  # a round that is off by more than this share was disturbed, or the estimate was
 FIRST_SAMPLES = 2
 FIRST_GUESS, FIRST_GUESS_WEIGHT = 0.5, 0.2
+NO_WEIGHT = 1e-9  # the first guess then counts only until a draft was verified, however long ago
 CORRECTING = 0.1  # how far a packed round moves the correction of its count
 LEAST_GAIN = 1.1  # tokens a round, below which only the narrowest round is worth trying
 SETTLED = 16  # rounds at a batch size before even that is tried. Sizes that the load only passes through never are
@@ -37,9 +38,9 @@ class Acceptance:
                 self._reached[step] += 1
                 self._passed[step] += step < accepted
 
-    def tokens_per_round(self) -> list[float]:
+    def tokens_per_round(self, guess_weight: float = FIRST_GUESS_WEIGHT) -> list[float]:
         """The tokens to expect at each number of steps. A step that is rarely reached goes like the one before."""
-        tokens, chance, rate, weight = [1.0], 1.0, FIRST_GUESS, FIRST_GUESS_WEIGHT
+        tokens, chance, rate, weight = [1.0], 1.0, FIRST_GUESS, guess_weight
         for reached, passed in zip(self._reached, self._passed, strict=True):
             rate, weight = (passed + rate * weight) / (reached + weight), 1.0
             chance *= rate
@@ -121,15 +122,14 @@ class DraftLengthPolicy:
         """The count of the next round, under the setting `steps`."""
         bucket = self._bucket(rows)
         times, choices = self._times[bucket], self._counts.choices(bucket, steps)
-        unpacked = self._acceptance.tokens_per_round()
-        if choices[-1] not in times and unpacked[choices[-1]] < LEAST_GAIN:
+        if choices[-1] not in times and self._acceptance.tokens_per_round(NO_WEIGHT)[choices[-1]] < LEAST_GAIN:
             choices = choices[: 2 if times.rounds >= SETTLED else 1]
         for count in (choices[-1], 0):
             if count not in times:  # trying it teaches nothing while steps go untimed, as most do under load
                 return count if self._timing else _at_most(choices, self.best)
         if self._probes:
             return _at_most(choices, self._probes.pop())
-        tokens = self._expected_tokens(unpacked, bucket, choices, steps)
+        tokens = self._expected_tokens(bucket, choices, steps)
         best = self.best = max(choices, key=lambda count: tokens[count] / times.seconds(count))
         upwards = best == 0 or (self._upwards and best < choices[-1])
         neighbour = choices[min(choices.index(best) + (1 if upwards else -1), len(choices) - 1)]
@@ -140,9 +140,9 @@ class DraftLengthPolicy:
             self._probes, self._since_probe, self._upwards = [neighbour] * PROBE_ROUNDS, 0, not upwards
         return best
 
-    def _expected_tokens(self, unpacked: list[float], bucket: int, choices: list[int], steps: int) -> dict[int, float]:
+    def _expected_tokens(self, bucket: int, choices: list[int], steps: int) -> dict[int, float]:
         """What a row gains from a round at each count. At best, a packed round verifies only drafts that stand."""
-        tokens = {}
+        tokens, unpacked = {}, self._acceptance.tokens_per_round()
         for count in choices:
             reach = min(self._counts.reach(bucket, count), steps)
             tokens[count] = (
