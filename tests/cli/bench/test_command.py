@@ -124,6 +124,7 @@ def test_a_heads_shape_is_named_like_a_models(bench, monkeypatch, suffix, method
     cost = document["runs"][0]["comparisons"]["round-cost"]
     engine = cost["engines"]["engine"]
     assert (engine["status"]["mtp"]["method"], engine["settings"]["mtp"]["draft"]["uri"]) == (method, head)
+    assert "fusegraph-bench-" not in str(engine["settings"])  # the shapes' temporary folder
     assert cost["rows"][1]["speculation"]["draftedInFull"]
 
 

@@ -361,8 +361,8 @@ def recorded(settings: Settings, scratch: Path) -> dict[str, Any]:
     """The settings as the results keep them, with shapes by name and not by their temporary folders."""
     spec = settings.model_dump(by_alias=True, exclude_none=True)
     for section in (spec["model"], spec.get("mtp", {}).get("draft"), *spec.get("adapters", {}).get("models", ())):
-        if section is not None:
-            section["uri"] = section["uri"].removeprefix(f"{scratch}{os.sep}")
+        for name in {"uri", "servedName"}.intersection(section or ()):
+            section[name] = section[name].removeprefix(f"{scratch}{os.sep}")
     return spec
 
 
