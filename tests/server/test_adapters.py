@@ -128,8 +128,13 @@ def test_every_route_takes_an_adapter_as_its_model(server, files):
     assert searched.json()["output_ids"] == files[1]["v1"][:1] != files[1]["model"][:1]
     assert server.logged(searched.headers["X-Request-Id"])["adapter"] == "sql"
     assert server.http.post("/tokenize", json={"model": "sql", "prompt": "a"}).status_code == 200
-    with server.stream(400, model="sql"):
-        eventually(lambda: server.metric("vllm:lora_requests_info", max_lora="2", running_lora_adapters="sql"))
+
+    def is_reported():
+        """A busy engine's status may be a second old, which is longer than one answer lasts."""
+        with server.stream(400, model="sql"):
+            return server.metric("vllm:lora_requests_info", max_lora="2", running_lora_adapters="sql")
+
+    eventually(is_reported)
 
 
 def test_an_adapter_that_is_replaced_under_load_never_gives_a_mixed_answer(server, expected):
