@@ -115,7 +115,8 @@ def test_a_draft_model_catches_up_after_rounds_without_drafts(tiny, platform, ro
     engine.set_steps(3)
     drain(engine, answers)
     assert_greedy(model, prompts, [answers[each].tokens for each in ids], 80)
-    passes = (26 + 3 * rounds) // prefill_tokens
+    missed = sum(len(prompt) + rounds for prompt in prompts)
+    passes = 0 if window else missed // prefill_tokens
     for each in ids:
         assert set(answers[each].runs[rounds + passes + 3 : -1]) == {4}
 

@@ -89,7 +89,9 @@ def test_frozen_workers_and_a_place_that_is_taken_again(long_model, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_2a1f_and_4a2f_with_speculation_off_and_on(tiny, tmp_path, family):
     model = with_numbers(tiny(FAMILIES[family]), tmp_path / "model")
-    drafts = ["mtp.adaptive=false", f"mtp.draft.uri={model}"]
+    # With a window it runs inside the target's steps. A catch-up would count as a step that sent no layer away.
+    draft = with_numbers(tiny("mistral", sliding_window=8), tmp_path / "draft")
+    drafts = ["mtp.adaptive=false", f"mtp.draft.uri={draft}"]
     if family == "hybrid":
         model, drafts = with_native_head(model, tmp_path / "native"), drafts[:1]
     layers = read_config(model).num_layers

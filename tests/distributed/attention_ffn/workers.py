@@ -65,9 +65,7 @@ def assert_nothing_local(attention, ffns, layers, before=(0, 0)):
         status = server.status()
         steps = status["graphs"]["replays"] + status["graphs"]["eagerRuns"]
         exchanges = status["ffn"]["replayed"] + status["ffn"]["eager"]
-        # A draft model's catch-up counts as a step too, and at most one goes with each of the target's.
-        least = steps // 2 if status.get("mtp", {}).get("method") == "DraftModel" else steps
         # Start-up makes one pass that is no step, and every pass can be split in two.
-        assert 0 < least * layers < exchanges <= 2 * (steps + 1) * layers, (steps, exchanges)
+        assert 0 < steps * layers < exchanges <= 2 * (steps + 1) * layers, (steps, exchanges)
         assert status["ffn"]["overlapped"] > 0
         assert status["kv"]["freeTokens"] == status["kv"]["totalTokens"]
